@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -109,18 +110,13 @@ class LLM:
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a string or a list of token ids, or answer a list of chat messages."""
-        result = self._finish(self._requests([prompt], options))[0]
-        ended_at_once = len(result.token_ids) == 1 and result.token_ids[0] in self._eos_ids
-        if ended_at_once and isinstance(prompt, str) and self.has_chat_template and not self._explained_strings:
-            self._explained_strings = True
-            log.warning('The reply is empty. A string is only continued; ask with [{"role": "user", "content": ...}].')
-        return result
+        return self._results([prompt], options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
         """Run the prompts together. Each result is what `generate` would give for that prompt alone."""
         if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
             raise RequestError(f"prompts is {shown(prompts)}; pass a list of prompts, or use generate")
-        return self._finish(self._requests(prompts, options, numbered=True))
+        return self._results(list(prompts), options, numbered=True)
 
     def stream(
         self, prompt: Prompt, *, on_prefill: Callable[[int, int], object] | None = None, **options: Any
@@ -155,8 +151,11 @@ class LLM:
             raise RequestError(f"on_prefill is {shown(on_prefill)}; it must be a function")
         checked, all_ids = self._options(options, lark), [self._prompt_ids(prompt, options) for prompt in prompts]
         variants = [dataclasses.replace(checked, choice=choice) for choice in range(choices)]
-        requests = [self._request(ids, variant) for ids in all_ids for variant in variants]
-        return [Stream(self._driver, request, on_prefill) for request in requests]
+        return [
+            Stream(self._driver, self._request(ids, variant), on_prefill, on_result=partial(self._explain, prompt))
+            for prompt, ids in zip(prompts, all_ids, strict=True)
+            for variant in variants
+        ]
 
     def _step(self) -> bool:
         """Run one step for all the started streams, and say whether there were any."""
@@ -203,6 +202,19 @@ class LLM:
             use_cache=use_cache is not False,
             grammar=self._grammars.compile(json_schema=json_schema, regex=regex, lark=lark),
         )
+
+    def _results(self, prompts: Sequence[Prompt], options: Mapping[str, Any], numbered: bool = False) -> list[Result]:
+        results = self._finish(self._requests(prompts, options, numbered))
+        for prompt, result in zip(prompts, results, strict=True):
+            self._explain(prompt, result)
+        return results
+
+    def _explain(self, prompt: Prompt, result: Result) -> None:
+        """Say, once, why a chat model had nothing to add to a bare question."""
+        ended_at_once = len(result.token_ids) == 1 and result.token_ids[0] in self._eos_ids
+        if ended_at_once and isinstance(prompt, str) and self.has_chat_template and not self._explained_strings:
+            self._explained_strings = True
+            log.warning('The reply is empty. A string is only continued; ask with [{"role": "user", "content": ...}].')
 
     def _finish(self, requests: Sequence[Request]) -> list[Result]:
         with self._driver.running(requests):

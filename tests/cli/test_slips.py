@@ -27,7 +27,7 @@ def test_a_file_given_as_the_prompt(cli, model, tmp_path, monkeypatch):
 @pytest.mark.parametrize("flag", ["--regex", "--json-schema"])
 def test_a_missing_extra_is_reported_before_the_model_is_fetched(cli, monkeypatch, flag):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    assert "need llguidance" in cli("generate", "hi", "-m", "./absent", flag, "{}").err
+    assert f"{flag} needs llguidance" in cli("generate", "hi", "-m", "./absent", flag, "{}").err
 
 
 @pytest.mark.parametrize(("name", "phrase"), [("lokup", "did you mean lookup?"), ("./self", "not on the Hub")])
@@ -47,12 +47,26 @@ def test_an_unknown_chat_command_lists_the_commands(model):
     assert b"tokens/s" not in err
 
 
-def test_an_empty_reply_to_a_string_is_explained_once(model, caplog):
+@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["serve"], ["bench"], ["check"]])
+def test_help_shows_no_value_for_a_switch(cli, command):
+    text = cli(*command, "--help").out
+    assert "--help" in text and "bool" not in text.lower()
+
+
+ASKING = {
+    "generate": LLM.generate,
+    "stream": lambda llm, prompt, **options: list(llm.stream(prompt, **options)),
+    "generate_batch": lambda llm, prompt, **options: llm.generate_batch(iter([[70], prompt]), **options),
+}
+
+
+@pytest.mark.parametrize("ask", ASKING.values(), ids=ASKING)
+def test_an_empty_reply_to_a_string_is_explained_once(model, caplog, ask):
     with LLM(model, draft="none", threads=1) as llm:
         ending = {"logit_bias": {min(llm._eos_ids): 99}}
-        llm.generate([{"role": "user", "content": "hi"}], **ending)
-        llm.generate("hi", max_tokens=1, logit_bias={70: 99})
+        ask(llm, [{"role": "user", "content": "hi"}], **ending)
+        ask(llm, "hi", max_tokens=1, logit_bias={70: 99})
         assert "only continued" not in caplog.text
         for _ in range(2):
-            llm.generate("hi", **ending)
+            ask(llm, "hi", **ending)
     assert caplog.text.count("only continued") == 1

@@ -116,6 +116,14 @@ def test_a_signal_lets_a_request_finish(model, number, status):
         events = server.answer_across(number, {"prompt": "Go", "ignore_eos": True, "stream": True})
         assert '"finish_reason":"length"' in events and events.endswith("data: [DONE]\n\n")
         assert server.process.wait(PATIENCE) == status and "Traceback" not in server.log
+        assert "requests in progress" in server.log
+
+
+def test_an_idle_server_stops_without_speaking_of_requests(model):
+    with Command(model) as server:
+        server.fetch("/health")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 130 and "requests in progress" not in server.log
 
 
 def test_a_taken_port_is_reported_before_the_model_is_looked_for(capsys, tmp_path):

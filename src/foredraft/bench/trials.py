@@ -42,7 +42,7 @@ class Trial:
 
 def run_trial(llm: LLM, prompt: Prompt, models: Sequence[CountedModel] = (), **options: Any) -> Trial:
     """Generate with nothing cached, counting the passes of `models`."""
-    with closing(llm.stream(prompt, use_cache=False, **options)) as stream:
+    with closing(llm.stream(llm.tokenize(prompt), use_cache=False, **options)) as stream:
         deltas = [next(stream)]
         for model in models:  # the engine runs only while it is asked for output, so no later pass is lost
             model.passes.clear()

@@ -18,19 +18,17 @@ from foredraft.errors import ForedraftError
 
 COMMANDS = (generate, chat, serve, bench, check)
 
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 # Older releases of typer take this class from click and newer ones have their own, but none exports it.
 _UsageError: Any = typer.BadParameter.__base__
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-    app.callback()(_root)
-    for command in COMMANDS:
-        app.command()(with_flag_groups(command))
+    parser = _parser()
     try:
         with showing_notices():
-            status = typer.main.get_command(app).main(arguments or ["--help"], "foredraft", standalone_mode=False)
+            status = parser.main(arguments or ["--help"], "foredraft", standalone_mode=False)
     except _UsageError as error:
         message = error.format_message().removeprefix("Invalid value: ")
         if "unexpected extra argument" in message and error.ctx and error.ctx.info_name == "generate":
@@ -48,6 +46,19 @@ def run(arguments: Sequence[str]) -> int:
     else:
         return int(status or 0)
     return 1
+
+
+def _parser() -> Any:
+    app = typer.Typer(add_completion=False, context_settings=_CONTEXT)
+    app.callback()(_root)
+    for command in COMMANDS:
+        app.command()(with_flag_groups(command))
+    root: Any = typer.main.get_command(app)
+    for parser in (root, *root.commands.values()):
+        for parameter in parser.get_params(typer.Context(parser, **_CONTEXT)):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # or typer shows a switch as if it took a value
+    return root
 
 
 def _show_version(asked: bool) -> None:

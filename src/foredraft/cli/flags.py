@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +13,6 @@ import typer
 from foredraft import machine
 from foredraft.cli import values
 from foredraft.cli.inputs import argument_text, read_file
-from foredraft.errors import RequestError, how_to_install
 
 if TYPE_CHECKING:
     from foredraft.llm import LLM
@@ -24,8 +22,7 @@ FALLBACK_TEMPERATURE = 0.7
 
 
 def _option(panel: str, metavar: str | None, help: str, *names: str, **settings: Any) -> Any:
-    # Given no metavar, typer shows a switch as if it took a value.
-    return typer.Option(*names, metavar=metavar or "", help=help, rich_help_panel=panel, **settings)
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, **settings)
 
 
 _model = functools.partial(_option, "Model")
@@ -115,10 +112,12 @@ class SamplingFlags:
             "json_schema_file": None,
             "regex": _text_or_file("--regex", self.regex, None),
         }
-        if (keywords["json_schema"], keywords["regex"]) != (None, None) and find_spec("llguidance") is None:
-            raise RequestError(f"--json-schema and --regex need llguidance; {how_to_install('serve')}")
-        from foredraft.sampling import SAMPLING_OPTIONS, SamplingParams  # numpy would slow --help down
+        from foredraft.grammar import require_llguidance  # numpy would slow --help down
+        from foredraft.sampling import SAMPLING_OPTIONS, SamplingParams
 
+        for name, flag in (("json_schema", "--json-schema"), ("regex", "--regex")):
+            if keywords[name] is not None:
+                require_llguidance(flag)
         checkable = SAMPLING_OPTIONS - {"stop_token_ids", "logit_bias"}  # these need the vocabulary
         SamplingParams.resolve({name: keywords[name] for name in checkable}, {}, vocab_size=0)
         return {name: value for name, value in keywords.items() if value is not None}

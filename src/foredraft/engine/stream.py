@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import PrefillProgress, Request
-from foredraft.results import Delta
+from foredraft.results import Delta, Result
 
 
 class Stream:
@@ -18,11 +18,13 @@ class Stream:
         request: Request,
         on_prefill: Callable[[int, int], object] | None = None,
         *,
+        on_result: Callable[[Result], None] | None = None,
         submitted: bool = False,
     ) -> None:
         self._driver = driver
         self._request = request
         self._on_prefill = on_prefill
+        self._on_result = on_result
         self._submitted = submitted
         self._closed = False
 
@@ -33,6 +35,8 @@ class Stream:
         if (delta := self._read(self._driver.next_output)) is None:
             self.close()
             raise StopIteration
+        if delta.result and self._on_result:
+            self._on_result(delta.result)
         return delta
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from foredraft.errors import RequestError, how_to_install, shown
@@ -19,6 +20,11 @@ JSON_LAYOUT: JsonCompileOptions = {"whitespace_flexible": False, "item_separator
 """One layout, so that punctuation is forced, and a model cannot lose itself in white space."""
 _ITEMS_IN_ROW = 5 * MAX_PROPERTIES
 """The parser holds four items for each optional property that may come next, and its default stops short of that."""
+
+
+def require_llguidance(option: str) -> None:
+    if find_spec("llguidance") is None:
+        raise RequestError(f"{option} needs llguidance; {how_to_install('serve')}")
 
 
 class GrammarCompiler:
@@ -39,10 +45,8 @@ class GrammarCompiler:
             return None
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be combined; give one of them")
-        try:
-            from llguidance import LLMatcher, LLParserLimits
-        except ImportError:
-            raise RequestError(f"{given[0]} needs llguidance; {how_to_install('serve')}") from None
+        require_llguidance(given[0])
+        from llguidance import LLMatcher, LLParserLimits
 
         try:
             source = _source(json_schema, regex, lark)

@@ -100,7 +100,8 @@ class Server(uvicorn.Server):
             return
         self.signal = signal_number
         self._stopping.set()
-        logger.info("Stopping once the requests in progress have finished. Press Ctrl-C to end them now.")
+        if self.server_state.tasks:
+            logger.info("Stopping once the requests in progress have finished. Press Ctrl-C to end them now.")
         asyncio.get_running_loop().call_later(self._settings.drain_seconds, self._abandon)
 
     async def main_loop(self) -> None:
