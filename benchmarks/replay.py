@@ -167,11 +167,12 @@ def main() -> None:
     parser.add_argument("--record", type=Path, metavar="DATA", help="record first, from the data sets in this folder")
     parser.add_argument("--lookaheads", type=int, nargs="*", default=[2, 3, 4, 5, 6, 8, 12, 16])
     parser.add_argument("--target-ms", type=float, nargs=len(ROWS), default=TARGET_MS, help=f"for {ROWS} rows")
+    parser.add_argument("--draft-ms", type=float, nargs=len(ROWS), default=DRAFT_MS, help="the same for the draft")
     options = parser.parse_args()
     if options.record:
         record(options.record, options.recordings)
     replayer = Replayer(options.recordings)
-    replayer.target.milliseconds = options.target_ms
+    replayer.target.milliseconds, replayer.draft.milliseconds = options.target_ms, options.draft_ms
     for name in NAMES:
         figures = [f"{k or 'auto'}: {replayer.speed_up(name, k):.2f}" for k in [None, *options.lookaheads]]
         print(f"{name:13}", *figures, sep="  ", flush=True)

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from benchmarks.command import cleaning_up, positive
-from benchmarks.peers.engine import Models, PeerError, Request, Setting, require
+from benchmarks.peers.engine import WARM_UP, Models, PeerError, Request, Setting, require
 from benchmarks.peers.llama_cpp import DRAFT_TYPE, TARGET_TYPES, llama_server
 from benchmarks.peers.turns import described
 from benchmarks.workloads import DRAFT, NAMES, TARGET, load_workload, other_prompts
@@ -45,7 +45,6 @@ _LLAMA_SETTINGS: list[Setting] = [
     _LLAMA_PLAIN,
     _LLAMA_PLAIN | {"spec-type": "draft-simple", "spec-draft-n-max": 3, "spec-draft-sampling": "probabilistic"},
 ]
-_WARM_UP = "The ferry leaves at nine, calls at both islands, and is back by noon. On Sundays the ferry leaves at"
 _SPARE_CONTEXT = 128
 
 
@@ -152,7 +151,7 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> None:
 
     llm = stack.enter_context(LLM(options.model, weights=options.weights, threads=options.threads))
     requests = [Request(llm.tokenize(prompt), seed, **sampling) for seed, prompt in enumerate(prompts)]
-    warm_up = replace(requests[0], prompt=llm.tokenize(_WARM_UP), max_tokens=12, stop=())
+    warm_up = replace(requests[0], prompt=llm.tokenize(WARM_UP), max_tokens=12, stop=())
     answers = {_SERVER: _ours(options, stack), _PLAIN: _ours(options, stack, "--lookahead", 0)}
     if 1 in options.clients:
         answers[_LIBRARY] = partial(_in_library, llm)

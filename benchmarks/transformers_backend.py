@@ -4,7 +4,6 @@ All the contenders run in one process on the same loaded weights, and take turns
 """
 
 import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -18,10 +17,11 @@ import torch
 import transformers
 from workloads import DRAFT, NAMES, REPORTED, TARGET, load_workload
 
-from foredraft import LLM
+from foredraft import LLM, ForedraftError
 from foredraft.bench.intervals import Estimate, speedup
 from foredraft.bench.tables import interval
 from foredraft.bench.trials import in_turn
+from foredraft.journal import Journal
 
 CONTENDERS = {
     "plain": "generate",
@@ -143,6 +143,14 @@ def report(results: dict[str, dict[str, list[Run]]], greedy: set[str]) -> None:
     print(f"\nBrackets hold 95% intervals. Contenders with no draft stop after {PLAIN_TOKENS} tokens.")
 
 
+def open_journal(options: argparse.Namespace) -> Journal:
+    names = ("target", "draft", "device", "dtype", "compile_draft", "max_tokens")
+    try:
+        return Journal(options.journal, "transformers backend", {name: getattr(options, name) for name in names})
+    except ForedraftError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
 def main() -> None:
     epilog = "; ".join(f"{name}: {what}" for name, what in CONTENDERS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
@@ -161,14 +169,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no turn after this long")
     options = parser.parse_args()
 
+    journal = open_journal(options) if options.journal else None
     transformers.logging.set_verbosity_error()
     start = time.perf_counter()
     contenders, tokenize = load(options)
     for contender in contenders.values():
         contender(tokenize("Warm up the threads and the memory."), 0, {"temperature": 0, "max_tokens": 4})
-    settings = [options.target, options.draft, options.device, options.dtype, options.compile_draft, options.max_tokens]
-    lines = options.journal.read_text().splitlines() if options.journal and options.journal.exists() else []
-    done = {tuple(turn): Run(**run) for given, turn, run in map(json.loads, lines) if given == settings}
+    done = {tuple(entry["turn"]): Run(**entry["run"]) for entry in (journal.entries if journal else [])}
 
     results: dict[str, dict[str, list[Run]]] = {}
     greedy = set()
@@ -186,9 +193,8 @@ def main() -> None:
                         raise SystemExit(f"Out of time with {len(done)} turns done. Run it again to carry on.")
                     prompt = tokenize(workload.prompts[index])
                     done[turn] = contenders[name](prompt, index, short if name in PLAIN else sampling)
-                    if options.journal:
-                        with options.journal.open("a") as journal:
-                            print(json.dumps([settings, turn, asdict(done[turn])]), file=journal)
+                    if journal:
+                        journal.append({"turn": turn, "run": asdict(done[turn])})
                 runs[name].append(done[turn])
     print(f"{options.target} on {options.device} in {options.dtype}, {torch.get_num_threads()} threads,", end=" ")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")

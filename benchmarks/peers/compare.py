@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.command import cleaning_up, positive
 from benchmarks.peers import ours
 from benchmarks.peers.comparison import compare
-from benchmarks.peers.engine import Models, Peer, Request
+from benchmarks.peers.engine import WARM_UP, Models, Peer, Request
 from benchmarks.peers.llama_cpp import TARGET_TYPES, LlamaCpp
 from benchmarks.peers.python_peers import OpenVino, Transformers
 from benchmarks.peers.tables import markdown
@@ -24,7 +24,6 @@ from foredraft.machine import default_threads
 from foredraft.prompts import Prompt
 
 _TUNING_PROMPTS = 4
-_WARM_UP = "The ferry leaves at nine, calls at both islands, and is back by noon. On Sundays the ferry leaves at"
 
 
 def _arguments() -> argparse.Namespace:
@@ -92,7 +91,7 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> None:
     settings = {"model": options.model, "draft": options.draft}
     settings |= {name: asdict(hardware)[name] for name in ("processor", "instruction_set", "threads")}
     journal = stack.enter_context(Journal(options.output / f"{kind}.jsonl", f"peer {kind}", settings))
-    turns = Turns(journal, tokenize(_WARM_UP))
+    turns = Turns(journal, tokenize(WARM_UP))
 
     if options.tune:
         for peer, (weights, prompts) in product(peers, cells):

@@ -1,5 +1,6 @@
 """What the comparison asks of an engine, and what it gets back."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Literal, Protocol, TypeAlias
@@ -14,8 +15,7 @@ MODES: tuple[Mode, ...] = ("speculative", "plain", "prefill")
 Setting: TypeAlias = dict[str, Any]
 """JSON values, under the engine's own names for them."""
 
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""For a peer's environment. Foredraft asks for huge pages itself, and this has malloc ask for the others."""
+WARM_UP = "The ferry leaves at nine, calls at both islands, and is back by noon. On Sundays the ferry leaves at"
 
 
 class PeerError(ForedraftError):
@@ -84,6 +84,12 @@ class Models:
 
     def openvino(self, model: str, kind: str) -> Path:
         return self.folder / f"{PurePath(model).name}-openvino-{kind}"
+
+
+def peer_environment() -> dict[str, str]:
+    """Foredraft asks for huge pages itself, and this has malloc ask for a peer's."""
+    tunables = filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])
+    return os.environ | {"GLIBC_TUNABLES": ":".join(tunables)}
 
 
 def require(*paths: Path) -> None:

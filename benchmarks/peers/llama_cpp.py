@@ -1,7 +1,6 @@
 """llama.cpp, through a llama-server for each setting. A setting is a set of its flags."""
 
 import json
-import os
 import socket
 import subprocess
 import tempfile
@@ -12,7 +11,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.engine import HUGE_PAGES, Mode, Models, PeerError, Request, Run, Setting, require
+from benchmarks.peers.engine import Mode, Models, PeerError, Request, Run, Setting, peer_environment, require
 
 TARGET_TYPES = {"original": "f16", "int8": "Q8_0", "int4": "Q4_0"}
 DRAFT_TYPE = "Q8_0"
@@ -22,6 +21,8 @@ _START_SECONDS = 300
 _CONTEXT_STEP = 1024
 _SPARE_CONTEXT = 128
 """Room for a draft that reaches past the last token."""
+_MOST_SERVERS = 3
+"""Each may hold its own copy of the weights. A comparison needs one for each mode, and tuning restarts the rest."""
 
 
 class LlamaCpp:
@@ -32,14 +33,13 @@ class LlamaCpp:
         self._targets = {name: models.gguf(models.target, TARGET_TYPES[name]) for name in weights}
         self._draft = models.gguf(models.draft, DRAFT_TYPE)
         self._threads = threads
-        self._ports: dict[str, int] = {}
-        self._running = ExitStack()
+        self._running: dict[str, tuple[int, ExitStack]] = {}
         require(self._server, self._draft, *self._targets.values())
 
     def choices(self, weights: str, mode: Mode, workload: str, *, greedy: bool) -> list[list[Setting]]:
         attention = [{"flash-attn": "on"}, {"flash-attn": "off"}]
-        # Only weights that are read rather than mapped get huge pages. Decided last, as each server then has a copy.
-        loading = [{"load-mode": "mmap"}, {"load-mode": "none"}]
+        # Only weights that are read rather than mapped get huge pages.
+        loading = [{"load-mode": "none"}, {"load-mode": "mmap"}]
         if mode != "speculative":
             return [attention, loading]
         both = "draft-simple,ngram-simple"
@@ -65,13 +65,10 @@ class LlamaCpp:
         }
         if "draft-simple" in setting.get("spec-type", ""):
             flags["spec-draft-model"] = self._draft
-        key = repr(flags)
         try:
-            if key not in self._ports:
-                self._ports[key] = self._running.enter_context(llama_server(self._server, flags))
-                _ask(self._ports[key], "/completion", _body(warm_up))
-            version = _ask(self._ports[key], "/props")["build_info"]
-            reply = _ask(self._ports[key], "/completion", _body(request))
+            port = self._port(flags, warm_up)
+            version = _ask(port, "/props")["build_info"]
+            reply = _ask(port, "/completion", _body(request))
         except HTTPException as error:
             raise PeerError(f"llama-server failed: {error}") from None
         # The server's own clock leaves HTTP out, and its first output is always one token.
@@ -88,8 +85,23 @@ class LlamaCpp:
         )
 
     def close(self) -> None:
-        self._ports.clear()
-        self._running.close()
+        while self._running:
+            self._stop_newest()
+
+    def _port(self, flags: dict[str, Any], warm_up: Request) -> int:
+        key = repr(flags)
+        if key not in self._running:
+            if len(self._running) == _MOST_SERVERS:
+                self._stop_newest()
+            stack = ExitStack()
+            port = stack.enter_context(llama_server(self._server, flags))
+            self._running[key] = port, stack
+            _ask(port, "/completion", _body(warm_up))
+        return self._running[key][0]
+
+    def _stop_newest(self) -> None:
+        _, (_, stack) = self._running.popitem()
+        stack.close()
 
 
 def _lookup(sources: str, matched: int, drafted: int) -> Setting:
@@ -118,7 +130,7 @@ def llama_server(server: Path, flags: dict[str, Any]) -> Iterator[int]:
         port = probe.getsockname()[1]
     command = [str(server), "--host", _HOST, "--port", str(port), "--offline", "--no-ui"]
     command += [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")} | HUGE_PAGES
+    environment = {name: value for name, value in peer_environment().items() if not name.startswith("LLAMA_")}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,

@@ -1,7 +1,6 @@
 """The peers that are Python libraries. Each runs in a script of workers/, under the peer's own interpreter."""
 
 import json
-import os
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from subprocess import PIPE
 
-from benchmarks.peers.engine import HUGE_PAGES, Mode, Models, PeerError, Request, Run, Setting, require
+from benchmarks.peers.engine import Mode, Models, PeerError, Request, Run, Setting, peer_environment, require
 from foredraft.checkpoint import open_checkpoint
 
 OPENVINO_TARGET_FORMAT = "fp16"
@@ -30,7 +29,7 @@ class _Worker:
         require(python, target, draft)
         self._script = Path(__file__).with_name("workers") / script
         self._command = [python.absolute(), self._script, target, draft, str(threads)]
-        self._environment = os.environ | HUGE_PAGES | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(threads)}
+        self._environment = peer_environment() | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(threads)}
         self._running = ExitStack()
         self._process: subprocess.Popen[str] | None = None
 
