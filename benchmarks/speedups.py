@@ -19,8 +19,8 @@ from foredraft.bench.contenders import Contenders
 from foredraft.bench.trials import in_turn
 from foredraft.checkpoint import open_checkpoint
 
-# The best fixed lookahead for each workload's tuning prompts, by replay.py.
-BEST_LOOKAHEAD = {"humaneval": 8, "xsum-greedy": 4, "xsum-nucleus": 4, "chat": 5, "edit": 12}
+# The best fixed lookahead for each workload's tuning prompts, by replay.py with Ice Lake's pass times.
+BEST_LOOKAHEAD = {"humaneval": 8, "xsum-greedy": 6, "xsum-nucleus": 6, "chat": 6, "edit": 16}
 _TOKENS_A_TURN = 170
 """A little under the mean for a `chat` question and its answer."""
 
