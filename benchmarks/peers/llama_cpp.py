@@ -45,10 +45,11 @@ class LlamaCpp:
         both = "draft-simple,ngram-simple"
         model_alone: list[Setting] = [{"spec-type": "draft-simple"}]
         # With the target's own row, these lengths fill whole tiles of its kernels.
-        lookups = [_lookup(both, 4, 15), _lookup(both, 3, 7), _lookup(both, 4, 31), _lookup(both, 12, 47)]
-        lookups += [_lookup("ngram-simple", 4, 15), _lookup("ngram-simple", 3, 7)]
+        lookups = [_lookup(both, *sizes) for sizes in ((4, 15), (4, 7), (3, 7), (4, 31), (12, 47))]
+        lookups += [_lookup("ngram-simple", *sizes) for sizes in ((4, 15), (3, 7), (3, 3), (2, 3))]
         lengths: list[Setting] = [{"spec-draft-n-max": most} for most in (3, 1, 2, 4, 5, 7)]
-        lengths += [{"spec-draft-n-max": most, "spec-draft-p-min": least} for most, least in ((5, 0.4), (11, 0.6))]
+        cutoffs = (3, 0.4), (3, 0.6), (5, 0.4), (11, 0.6)
+        lengths += [{"spec-draft-n-max": most, "spec-draft-p-min": least} for most, least in cutoffs]
         sampling = [{"spec-draft-sampling": "probabilistic"}, {"spec-draft-sampling": "greedy"}]
         drafting = [lookups + model_alone, lengths] if workload == "edit" else [lengths, model_alone + lookups]
         return [attention, *drafting, *([] if greedy else [sampling]), loading]
