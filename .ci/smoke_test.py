@@ -17,7 +17,7 @@ TOKENS = 24
 def check_contents():
     files = {str(file) for file in importlib.metadata.files("foredraft")}
     assert "foredraft/py.typed" in files, "py.typed is missing"
-    assert "foredraft/backends/native/_kernels.pyi" in files, "the kernels' stub is missing"
+    assert "foredraft/backends/cpu/_kernels.pyi" in files, "the kernels' stub is missing"
     assert any(file.startswith("foredraft/bench/templates/") for file in files), "the report's template is missing"
     assert not [file for file in files if file.endswith((".cpp", ".h"))], "the wheel holds C++ sources"
     assert importlib.util.find_spec("torch") is None, "the base install brought PyTorch"

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from workloads import DRAFT, TARGET
 
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Cache, Feed, Model
 from foredraft.sampling import LogitsPipeline, Noise, SamplingParams, perturbed
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
 
-    backend, checkpoint = NativeBackend(), open_checkpoint(DRAFT)
+    backend, checkpoint = CpuBackend(), open_checkpoint(DRAFT)
     model = backend.load(open_checkpoint(options.model), options.weights, float32=options.float32)
     draft, full_head = backend.load(checkpoint, "int8", draft=True), backend.load(checkpoint, "int8")
     text = Tokenizer.load(checkpoint.folder, DRAFT).encode(__doc__) * (options.context + PREFILL_ROWS)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import TARGET
 
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 
@@ -37,7 +37,7 @@ def main() -> None:
 
     report("transformers, bf16", by_transformers(torch.bfloat16))
     for weights, float32 in FORMATS:
-        model = NativeBackend().load(open_checkpoint(name), weights, float32=float32)
+        model = CpuBackend().load(open_checkpoint(name), weights, float32=float32)
         (logits,) = model.forward([Feed(model.new_cache(), ids, want=range(len(ids)))])
         report(weights + ", dtype float32" * float32, torch.from_numpy(logits))
 

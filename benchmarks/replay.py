@@ -15,11 +15,12 @@ import numpy as np
 from workloads import DRAFT, NAMES, TARGET, load_workload
 
 from foredraft import LLM
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import ROOT, Feed, Model
 from foredraft.drafters import LookupSource, ModelSource, SameVocabulary, Target
-from foredraft.engine import Engine, Request, RequestOptions
+from foredraft.engine.loop import Engine
+from foredraft.engine.request import Request, RequestOptions
 from foredraft.loading import Settings, assemble
 from foredraft.sampling import VERIFIERS, SamplingParams
 from foredraft.text import Tokenizer
@@ -120,7 +121,7 @@ class Replayer:
         checkpoint = open_checkpoint(draft)
         self.tokenizer = Tokenizer.load(checkpoint.folder, draft)
         self.stage = Stage()
-        self.draft = RememberedDraft(self.stage, NativeBackend().load(checkpoint, "int8", draft=True), DRAFT_MS)
+        self.draft = RememberedDraft(self.stage, CpuBackend().load(checkpoint, "int8", draft=True), DRAFT_MS)
         self.target = TimedModel(self.stage, self.draft.vocab_size, TARGET_MS, 1_711_000_000)
 
     def engine(self) -> Engine:

@@ -21,7 +21,7 @@ from foredraft import LLM, ForedraftError
 from foredraft.bench.intervals import Estimate, speedup
 from foredraft.bench.tables import interval
 from foredraft.bench.trials import in_turn
-from foredraft.journal import Journal
+from foredraft.files.journal import Journal
 
 CONTENDERS = {
     "plain": "generate",

@@ -19,7 +19,7 @@ from benchmarks.peers.turns import Prompts, Turns
 from benchmarks.workloads import DRAFT, NAMES, REPORTED, TARGET, Workload, load_workload
 from foredraft.bench.contenders import Contenders
 from foredraft.bench.hardware import describe_hardware
-from foredraft.journal import Journal
+from foredraft.files.journal import Journal
 from foredraft.machine import default_threads
 from foredraft.prompts import Prompt
 

@@ -6,7 +6,7 @@ from benchmarks.peers.engine import Request, Run, Setting
 from foredraft import LLM
 from foredraft.bench.contenders import Contenders
 from foredraft.bench.trials import Trial, run_trial
-from foredraft.journal import fingerprint
+from foredraft.files.journal import fingerprint
 
 NAME = "Foredraft"
 DEFAULT: Setting = {}

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from benchmarks.peers.engine import Engine, Mode, Request, Run, Setting, decoding
 from foredraft.bench.trials import in_turn
-from foredraft.journal import Journal, fingerprint
+from foredraft.files.journal import Journal, fingerprint
 
 Measure: TypeAlias = Callable[[Run], tuple[float, int]]
 

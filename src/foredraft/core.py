@@ -77,6 +77,19 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
+class Growth:
+    """How a backend's pass is expected to grow with its rows, until passes have shown otherwise."""
+
+    free_rows: float = 8
+    """Up to about this many, memory is the limit. Beyond them, time is proportional to the rows."""
+    surcharge: float = 0
+    """What the first few rows add even so, in passes of one row. The second row adds half of it."""
+
+
+TYPICAL_GROWTH = Growth()
+
+
+@dataclass(frozen=True)
 class Distribution:
     """The tokens that can be drawn, by rising id, and their probabilities, which sum to one."""
 

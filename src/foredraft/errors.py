@@ -39,3 +39,9 @@ def how_to_install(extra: str) -> str:
 def shown(value: object) -> str:
     """A value for an error message: short, and on one line even if it is an array."""
     return " ".join(_ShortRepr().repr(value).split())
+
+
+def one_line(cause: object) -> str:
+    """Another library's message, made fit to quote inside one of ours."""
+    text = " ".join(str(cause).split())
+    return text if len(text) <= 160 else text[:157] + "..."

@@ -9,7 +9,10 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from foredraft.engine import Driver, Load, Request, RequestOptions, Stream
+from foredraft.engine.driver import Driver
+from foredraft.engine.request import Request, RequestOptions
+from foredraft.engine.scheduler import Load
+from foredraft.engine.stream import Stream
 from foredraft.errors import RequestError, shown
 from foredraft.grammar import GrammarCompiler
 from foredraft.loading import Loaded, Settings, checked_lookahead, load

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from foredraft import LLM
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.bench.contenders import Contenders
 from foredraft.bench.passes import CostCurve, measure_costs, predicted_speedup
 from foredraft.bench.results import summarise
@@ -20,13 +20,13 @@ def shared(model):
 
 
 def test_each_model_is_loaded_once(model, draft, monkeypatch):
-    loads, load = [], NativeBackend.load
+    loads, load = [], CpuBackend.load
 
     def counting(backend, checkpoint, *arguments, **keywords):
         loads.append(checkpoint.name)
         return load(backend, checkpoint, *arguments, **keywords)
 
-    monkeypatch.setattr(NativeBackend, "load", counting)
+    monkeypatch.setattr(CpuBackend, "load", counting)
     with closing(Contenders(model, threads=1)) as contenders:
         for choice in ("none", draft, [draft, "lookup"]):
             contenders.llm(draft=choice)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from foredraft.cli.flags import ModelFlags
-from foredraft.journal import Journal
+from foredraft.files.journal import Journal
 from tests.cli.processes import PATIENCE, Child
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "So"}]

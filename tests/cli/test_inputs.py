@@ -4,7 +4,7 @@ import pytest
 
 from foredraft.cli.inputs import argument_text, read_file
 from foredraft.errors import RequestError
-from foredraft.textfiles import MAX_BYTES, decode
+from foredraft.files.decoding import MAX_BYTES, decode
 
 TEXT = "Résumé of “the plan”:\n\n\tcosts 5 €  "
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

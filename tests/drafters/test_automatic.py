@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft import LLM, ModelError
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.checkpoint.config import Config
 from foredraft.loading.siblings import sibling_of
@@ -27,7 +27,7 @@ def load(tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "foredraft")
 
     def load(family="llama", vocab_size=49_152, parameters=1.7e9, weight_bytes=1, sibling=None, **arguments):
-        folder, asked, real_load = tmp_path / "target", [], NativeBackend.load
+        folder, asked, real_load = tmp_path / "target", [], CpuBackend.load
 
         def inflated(backend, checkpoint, weights, **options):
             model = real_load(backend, checkpoint, weights, **options)
@@ -41,7 +41,7 @@ def load(tmp_path, monkeypatch, caplog):
                 raise ModelError(f"{name} cannot be reached")
             return open_checkpoint(sibling)
 
-        monkeypatch.setattr(NativeBackend, "load", inflated)
+        monkeypatch.setattr(CpuBackend, "load", inflated)
         monkeypatch.setattr("foredraft.loading.drafts.open_checkpoint", from_hub)
         llm = LLM(write_checkpoint(folder, family, vocab_size=vocab_size, **NARROW), threads=1, **arguments)
         return llm, asked
@@ -81,7 +81,7 @@ def test_a_large_model_with_no_sibling_drafts_with_its_own_copy(load, caplog):
 
 
 def test_no_copy_is_made_without_the_memory_for_it(load, caplog, monkeypatch):
-    monkeypatch.setattr(NativeBackend, "memory_needed", lambda *_: 4_000_000_000)
+    monkeypatch.setattr(CpuBackend, "memory_needed", lambda *_: 4_000_000_000)
     monkeypatch.setattr("foredraft.machine.available_memory", lambda: 3_000_000_000)
     llm, _ = load("mistral", 300, weight_bytes=14e9)
     assert "lookup alone" in caplog.text

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from foredraft.costs import PassCosts
 from foredraft.drafters.calibration import Calibration, Prior
+from foredraft.engine.costs import PassCosts
 
 ROWS = np.array([1, 2, 3, 5, 8, 12, 17, 24, 32])
 SHAPES = {

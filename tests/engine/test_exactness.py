@@ -9,7 +9,7 @@ import pytest
 from scipy.special import softmax
 
 from foredraft import LLM
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from foredraft.drafters import ModelSource
@@ -139,7 +139,7 @@ PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.8, "frequency_pena
 
 def reference_law(folder, prompt, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0):
     """The law of three tokens under OPTIONS, worked out without the sampling package."""
-    model = NativeBackend(1).load(open_checkpoint(folder))
+    model = CpuBackend(1).load(open_checkpoint(folder))
 
     def following(text):
         known = [*prompt, *text]

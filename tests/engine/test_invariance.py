@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft import LLM
-from foredraft.backends.native import NativeBackend
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.drafters import Target
 from tests.support.scripted import Meter, Proposer, other_than, output, random_text, tokenizer
@@ -91,7 +91,7 @@ def test_output_never_changes(checkpoint, monkeypatch):
         prompt, reply = PROMPTS[prompts[0]], expected[0].token_ids
         choices = {name: folder(target, **changes) for name, changes in MODEL_DRAFTS.items()}
         choices |= {"always wrong": knowing(prompt, reply, 1), "user": knowing(prompt, reply, 5)}
-        one_cache = NativeBackend(1).load(open_checkpoint(folder(target))).cache_bytes(CONTEXT) if tight else 0
+        one_cache = CpuBackend(1).load(open_checkpoint(folder(target))).cache_bytes(CONTEXT) if tight else 0
 
         def timed_target(model):
             timed = Timed(model, step_seconds, seen)

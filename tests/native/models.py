@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from foredraft.backends.native import NativeBackend
-from foredraft.backends.native._kernels import Columns, Format, Matrix, Program, Runtime, Segment
+from foredraft.backends.cpu import CpuBackend
+from foredraft.backends.cpu._kernels import Columns, Format, Matrix, Program, Runtime, Segment
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from tests.support.checkpoints import write_safetensors
@@ -23,7 +23,7 @@ ODD_GPT2 = {"vocab_size": 307, "n_embd": 75, "n_head": 5, "n_inner": 101}
 
 
 def load(folder, weights="original", *, threads=1, instruction_set=None, **options):
-    return NativeBackend(threads, instruction_set).load(open_checkpoint(folder), weights, **options)
+    return CpuBackend(threads, instruction_set).load(open_checkpoint(folder), weights, **options)
 
 
 def product(instruction_set, inputs, weights, *, table=Format.f32, head=Format.f32):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from foredraft.backends.native._kernels import (
+from foredraft.backends.cpu._kernels import (
     PAGE_SLOTS,
     Activation,
     Columns,

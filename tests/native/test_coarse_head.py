@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from foredraft.backends.native._kernels import instruction_sets
+from foredraft.backends.cpu._kernels import instruction_sets
 from tests.native.models import ODD, assert_same_bits, extend, load, random_tokens, read_tensors, score, write_tensors
 from tests.support.checkpoints import write_checkpoint
 

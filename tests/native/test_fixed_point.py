@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from foredraft import LLM
-from foredraft.backends.native import NativeBackend
-from foredraft.backends.native._kernels import FIXED16_GROUP as GROUP
-from foredraft.backends.native._kernels import Format, Runtime, instruction_sets
+from foredraft.backends.cpu import CpuBackend
+from foredraft.backends.cpu._kernels import FIXED16_GROUP as GROUP
+from foredraft.backends.cpu._kernels import Format, Runtime, instruction_sets
 from foredraft.checkpoint import open_checkpoint
 from tests.native.conformance import CacheWalk
 from tests.native.models import assert_same_bits, extend, load, mean_kl, product, random_tokens, score
@@ -92,7 +92,7 @@ def test_other_matrices_stay_in_floating_point(tmp_path, instruction_set, dtype,
 def test_it_takes_little_more_memory_than_floating_point(folder, instruction_set):
     fixed, floating = (load(folder, instruction_set=instruction_set, float32=f).weight_bytes for f in (False, True))
     assert floating < fixed < 1.04 * floating
-    assert fixed < 1.15 * NativeBackend(1, instruction_set).memory_needed(open_checkpoint(folder), "original")
+    assert fixed < 1.15 * CpuBackend(1, instruction_set).memory_needed(open_checkpoint(folder), "original")
 
 
 @on_every_set

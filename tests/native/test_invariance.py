@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from foredraft.backends.native._kernels import PAGE_SLOTS, instruction_sets
+from foredraft.backends.cpu._kernels import PAGE_SLOTS, instruction_sets
 from foredraft.core import ROOT, Draft, Feed
 from tests.native.conformance import CacheWalk
 from tests.native.models import (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from foredraft import machine
-from foredraft.backends.native import NativeBackend
-from foredraft.backends.native._kernels import instruction_sets
+from foredraft.backends.cpu import CpuBackend
+from foredraft.backends.cpu._kernels import instruction_sets
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.errors import ModelError, RequestError
 from tests.native.models import edit_config, load, read_tensors, score, write_tensors
@@ -141,7 +141,7 @@ def leave_room_for(monkeypatch, folder, weights):
 
 def test_a_model_that_fits_only_as_int4(tmp_path, monkeypatch):
     room = leave_room_for(monkeypatch, write_checkpoint(tmp_path), "int4")
-    assert 0 < room - NativeBackend(1).memory_needed(open_checkpoint(tmp_path), "int4") <= 300_000_000
+    assert 0 < room - CpuBackend(1).memory_needed(open_checkpoint(tmp_path), "int4") <= 300_000_000
     assert np.isfinite(score(load(tmp_path, "int4"), [5])).all()
     forbid_weights(monkeypatch)
     assert "use int4 weights" in refusal(tmp_path)
@@ -166,13 +166,13 @@ def test_unknown_memory_refuses_nothing(tmp_path, monkeypatch):
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):
     monkeypatch.delenv("FOREDRAFT_ISA", raising=False)
-    assert NativeBackend(1).runtime.instruction_set == instruction_sets()[0]
+    assert CpuBackend(1).runtime.instruction_set == instruction_sets()[0]
     monkeypatch.setenv("FOREDRAFT_ISA", "portable")
-    assert NativeBackend(1).runtime.instruction_set == "portable"
+    assert CpuBackend(1).runtime.instruction_set == "portable"
 
 
 @pytest.mark.parametrize("name", ["sse9", "two\nlines", "avx2" if "neon" in instruction_sets() else "neon"])
 def test_an_instruction_set_that_this_processor_lacks(monkeypatch, name):
     monkeypatch.setenv("FOREDRAFT_ISA", name)
     with pytest.raises(RequestError, match=r"^FOREDRAFT_ISA is .*; this processor runs .*portable$"):
-        NativeBackend(1)
+        CpuBackend(1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft.backends.native._kernels import instruction_sets
+from foredraft.backends.cpu._kernels import instruction_sets
 from tests.native.models import (
     ODD,
     ODD_GPT2,

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from foredraft.backends.native import WEIGHT_FORMATS, NativeBackend
-from foredraft.backends.native._kernels import instruction_sets
+from foredraft.backends.cpu import WEIGHT_FORMATS, CpuBackend
+from foredraft.backends.cpu._kernels import instruction_sets
 from foredraft.checkpoint import open_checkpoint
 from tests.native.models import ODD, ODD_GPT2, assert_same_bits, load, random_tokens, read_tensors, score, write_tensors
 from tests.support.checkpoints import FAMILIES, write_checkpoint
@@ -55,5 +55,5 @@ def test_weights_take_the_stated_memory(tmp_path, dtype, weights, layer_bits, ta
     model = load(tmp_path, weights)
     assert (model.vocab_size, model.max_context, model.parameters) == (320, 256, layers + table)
     assert model.weight_bytes == (layers * layer_bits + table * table_bits) / 8
-    needed = NativeBackend(1).memory_needed(open_checkpoint(tmp_path), weights)
+    needed = CpuBackend(1).memory_needed(open_checkpoint(tmp_path), weights)
     assert needed == model.weight_bytes + (0 if tied else table * table_bits / 8)

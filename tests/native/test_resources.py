@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from foredraft.backends.native import NativeBackend
-from foredraft.backends.native._kernels import PAGE_SLOTS
+from foredraft.backends.cpu import CpuBackend
+from foredraft.backends.cpu._kernels import PAGE_SLOTS
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from tests.native.models import assert_same_bits, load, random_tokens, score
@@ -75,7 +75,7 @@ def test_cache_memory_grows_with_use_is_shared_by_forks_and_is_returned(tmp_path
 @needs_proc
 def test_weights_go_back_to_the_system_with_their_model(tmp_path):
     write_checkpoint(tmp_path, dtype="bf16", hidden_size=512, intermediate_size=4096)
-    backend = NativeBackend(1)  # outlives the models
+    backend = CpuBackend(1)  # outlives the models
     backend.load(open_checkpoint(tmp_path))  # grows the heap
     for _ in range(3):
         start, model = resident_bytes(), backend.load(open_checkpoint(tmp_path))
@@ -86,7 +86,7 @@ def test_weights_go_back_to_the_system_with_their_model(tmp_path):
 
 
 def test_a_model_outlives_those_that_shared_its_memory(folder):
-    backend = NativeBackend(1)
+    backend = CpuBackend(1)
     first, second = (backend.load(open_checkpoint(folder)) for _ in range(2))
     expected = score(first, TEXT)
     del first
@@ -120,7 +120,7 @@ def test_idle_workers_sleep_and_end_with_their_model(folder):
 
 
 def test_python_threads_share_a_backend(folder):
-    backend = NativeBackend(2)
+    backend = CpuBackend(2)
     models = [backend.load(open_checkpoint(folder), weights) for weights in ("original", "int8")]
     jobs = [(model, TEXT[:length]) for length in range(1, 100, 3) for model in models]
     with ThreadPoolExecutor(4) as pool:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from foredraft.core import Model
-from foredraft.costs import TYPICAL_GROWTH, Growth
+from foredraft.core import TYPICAL_GROWTH, Growth, Model
 
 
 @dataclass(frozen=True)
-class Running:
-    """A loaded model, with what loading needs to know about how it runs."""
+class Deployment:
+    """A model as it was loaded: where it runs, and what an engine can ask of it there."""
 
     model: Model
     backend: str

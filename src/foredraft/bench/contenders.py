@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, cast
 
-from foredraft.backends import Running
+from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint
 from foredraft.core import Array, Feed, Model
 from foredraft.drafters import Target
@@ -47,7 +47,7 @@ class _SharingBackends(Backends):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.loaded: dict[str, Running] = {}
+        self.loaded: dict[str, Deployment] = {}
 
     def under(self, settings: Settings) -> _SharingBackends:
         """The same models and threads, with other drafting arguments."""
@@ -55,7 +55,7 @@ class _SharingBackends(Backends):
         shared._settings = settings
         return shared
 
-    def load(self, placement: Placement) -> Running:
+    def load(self, placement: Placement) -> Deployment:
         assert isinstance(placement.origin, Checkpoint)
         float32 = placement.device is None and self._settings.dtype == "float32"
         kind = f"transformers, {placement.device}" if placement.device else placement.weights

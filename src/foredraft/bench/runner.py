@@ -21,9 +21,9 @@ from foredraft.bench.plan import Plan
 from foredraft.bench.results import FORMAT, Contender, Results, Row, Turn, summarise
 from foredraft.bench.trials import Trial, in_turn, run_trial
 from foredraft.bench.workloads import Case, Workload
+from foredraft.chat.messages import normalise_messages
 from foredraft.errors import RequestError
-from foredraft.journal import Journal, fingerprint
-from foredraft.text.messages import normalise_messages
+from foredraft.files.journal import Journal, fingerprint
 
 log = logging.getLogger("foredraft")
 

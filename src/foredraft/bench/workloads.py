@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from foredraft.bench import builtin
 from foredraft.errors import RequestError
-from foredraft.records import Record, prompt_of, read_records
+from foredraft.files.records import Record, prompt_of, read_records
 
 log = logging.getLogger("foredraft")
 

@@ -10,7 +10,7 @@ from foredraft.errors import ForedraftError, GenerationError
 from foredraft.results import Delta
 
 if TYPE_CHECKING:
-    from foredraft.engine import Request
+    from foredraft.engine.request import Request
     from foredraft.llm import LLM
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.errors import RequestError, shown
-from foredraft.journal import fingerprint
-from foredraft.records import PROMPT_FIELDS, Record, prompt_of
+from foredraft.files.journal import fingerprint
+from foredraft.files.records import PROMPT_FIELDS, Record, prompt_of
 
 logger = logging.getLogger("foredraft")
 

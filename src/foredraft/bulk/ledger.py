@@ -12,7 +12,7 @@ from typing import Any
 
 from foredraft.bulk.items import Item
 from foredraft.errors import RequestError
-from foredraft.journal import Journal
+from foredraft.files.journal import Journal
 
 VERSION = 1
 

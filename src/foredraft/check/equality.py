@@ -12,7 +12,7 @@ from typing import Any
 from foredraft.check.findings import Finding, Progress
 from foredraft.check.subject import DraftModel, Subject, guesses_judged
 from foredraft.drafters import Target
-from foredraft.engine import Driver
+from foredraft.engine.driver import Driver
 from foredraft.results import Delta, TokenLogprob
 from foredraft.sampling import VERIFIERS, Verifier
 

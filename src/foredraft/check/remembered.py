@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias, cast
 
 from foredraft.core import ROOT, Array, Cache, Feed, Model
-from foredraft.prefixes import PrefixCache
+from foredraft.engine.prefixes import PrefixCache
 
 Context: TypeAlias = tuple[int, ...]
 

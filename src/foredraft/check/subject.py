@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.backends.native.model import NativeModel
+from foredraft.backends.cpu.model import NativeModel
 from foredraft.core import Model
 from foredraft.drafters import LookupSource, ModelSource, SelfSource, Source, Target
 from foredraft.drafters.vocabulary import Vocabulary
-from foredraft.engine import Driver, Request, Stream
+from foredraft.engine.driver import Driver
+from foredraft.engine.request import Request
+from foredraft.engine.stream import Stream
 from foredraft.llm import LLM
 from foredraft.loading import Settings, assemble
 from foredraft.results import Delta

@@ -21,7 +21,7 @@ from foredraft.cli.process import interruptible
 from foredraft.cli.report import json_line
 from foredraft.cli.terminal import note, report_error
 from foredraft.errors import ForedraftError, RequestError
-from foredraft.records import MAX_BYTES, Record, is_chat, parse_records, read_records
+from foredraft.files.records import MAX_BYTES, Record, is_chat, parse_records, read_records
 from foredraft.results import Result
 
 if TYPE_CHECKING:

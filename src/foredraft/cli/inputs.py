@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from foredraft.errors import RequestError
-from foredraft.textfiles import MAX_BYTES, decode, read_bytes, wide_encoding
+from foredraft.files.decoding import MAX_BYTES, decode, read_bytes, wide_encoding
 
 STDIN = "standard input"
 

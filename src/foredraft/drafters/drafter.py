@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from foredraft.core import Draft
-from foredraft.costs import PassCosts
 from foredraft.drafters.chain import ChainSketch
 from foredraft.drafters.generation import Generation
 from foredraft.drafters.model import ModelSource
@@ -13,6 +12,7 @@ from foredraft.drafters.planner import Planner, Terms
 from foredraft.drafters.sketch import Sketch
 from foredraft.drafters.source import Branch, Question, Source
 from foredraft.drafters.tree import TreeSketch
+from foredraft.engine.costs import PassCosts
 from foredraft.errors import GenerationError
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 
-from foredraft.core import Feed, Model
-from foredraft.costs import TYPICAL_GROWTH, Growth, PassCosts
+from foredraft.core import TYPICAL_GROWTH, Feed, Growth, Model
 from foredraft.drafters.calibration import Prior
 from foredraft.drafters.confidence import PRIORS, chance_of_guessing, guesses_from
 from foredraft.drafters.generation import Generation, Mode
@@ -14,6 +13,7 @@ from foredraft.drafters.reader import Reader
 from foredraft.drafters.source import Branch, Guess, Price, Question, Source
 from foredraft.drafters.target import Target
 from foredraft.drafters.vocabulary import SameVocabulary, Vocabulary
+from foredraft.engine.costs import PassCosts
 
 _CHUNK_ROWS = 128
 _PROBE_CONTEXT, _PROBE_GUESSES = 24, 8

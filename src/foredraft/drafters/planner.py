@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foredraft.costs import PassCosts
 from foredraft.drafters.generation import Generation
 from foredraft.drafters.model import ModelSource
 from foredraft.drafters.source import Price, Source, TextSource
+from foredraft.engine.costs import PassCosts
 
 MAX_AUTO_ROWS = 32
 

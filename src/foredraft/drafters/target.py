@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, field
 
 from foredraft.core import Model
-from foredraft.costs import Clock, PassCosts
-from foredraft.prefixes import PrefixCache
+from foredraft.engine.costs import Clock, PassCosts
+from foredraft.engine.prefixes import PrefixCache
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from foredraft.drafters import MAX_AUTO_ROWS, Drafter, Target
+from foredraft.engine.prefixes import shared_length
 from foredraft.engine.request import Request
-from foredraft.prefixes import shared_length
 
 _MAX_RUNNING = 32
 _ADMISSION_ROOM = 256

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.errors import GenerationError
-from foredraft.text.files import one_line
+from foredraft.errors import GenerationError, one_line
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -10,8 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from foredraft.errors import RequestError, shown
-from foredraft.text.files import one_line
+from foredraft.errors import RequestError, one_line, shown
 
 MAX_SCHEMA_CHARS = 100_000
 MAX_SCHEMA_DEPTH = 64

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft import machine
-from foredraft.backends import Running
+from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint, open_checkpoint
-from foredraft.costs import PassCosts
 from foredraft.drafters import Drafter, Source, Target
-from foredraft.engine import Engine, Scheduler
+from foredraft.engine.costs import PassCosts
+from foredraft.engine.loop import Engine
+from foredraft.engine.scheduler import Scheduler
 from foredraft.errors import RequestError, shown
 from foredraft.loading.drafts import DraftLoader, place_named_drafts
 from foredraft.loading.origins import check_tokenizer, read_tokenizer
@@ -84,7 +85,7 @@ def start(loader: DraftLoader) -> Loaded:
 
 
 def assemble(
-    target: Target, sources: Sequence[Source], settings: Settings, running: Running | None = None
+    target: Target, sources: Sequence[Source], settings: Settings, running: Deployment | None = None
 ) -> tuple[Engine, int]:
     """An engine, and the longest context that its memory budget allows."""
     drafter = Drafter(sources, target.costs, trees=running is None or running.scores_trees)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foredraft import machine
-from foredraft.backends import Running
+from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.core import Array
 from foredraft.drafters import (
@@ -74,7 +74,7 @@ class DraftLoader:
     settings: Settings
     backends: Backends
     placement: Placement
-    running: Running
+    running: Deployment
     tokenizer: Tokenizer
     target: Target
     named: dict[object, Placement]

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from foredraft import machine
-from foredraft.backends import Running
-from foredraft.backends.native import NativeBackend, Unsupported
+from foredraft.backends import Deployment
+from foredraft.backends.cpu import CpuBackend, Unsupported
 from foredraft.checkpoint import Checkpoint
 from foredraft.errors import ModelError, RequestError, how_to_install
 from foredraft.loading.origins import Origin, UsersModel
@@ -38,8 +38,8 @@ class Backends:
         self._settings = settings
 
     @cached_property
-    def native(self) -> NativeBackend:
-        return NativeBackend(self._settings.threads)
+    def native(self) -> CpuBackend:
+        return CpuBackend(self._settings.threads)
 
     @cached_property
     def transformers(self) -> TransformersBackend:
@@ -88,7 +88,7 @@ class Backends:
                 pass
         return Placement(origin, self.transformers.max_context(origin), device, draft=True)
 
-    def load(self, placement: Placement) -> Running:
+    def load(self, placement: Placement) -> Deployment:
         origin, settings = placement.origin, self._settings
         compiled = placement.draft and settings.compile_draft
         if isinstance(origin, UsersModel):
@@ -96,7 +96,9 @@ class Backends:
         if placement.device is None:
             float32, runtime = settings.dtype == "float32", self.native.runtime
             model = self.native.load(origin, placement.weights, float32=float32, draft=placement.draft)
-            return Running(model, "native", "cpu", runtime.instruction_set, runtime.threads, machine.available_memory)
+            return Deployment(
+                model, "native", "cpu", runtime.instruction_set, runtime.threads, machine.available_memory
+            )
         if settings.shards > 1 and not placement.draft:
             return self.transformers.lead(origin, settings.shards)
         return self.transformers.load(origin, placement.device, compiled=compiled)

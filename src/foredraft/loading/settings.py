@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
-from foredraft.backends.native import WEIGHT_FORMATS
+from foredraft.backends.cpu import WEIGHT_FORMATS
 from foredraft.drafters import UserDrafter
 from foredraft.errors import RequestError, shown
 from foredraft.sampling import VERIFIERS

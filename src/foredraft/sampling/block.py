@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from foredraft.core import Distribution, Draft, Verdict
-from foredraft.sampling.distributions import Target, chain, probability, residual
+from foredraft.sampling.distributions import TargetDistributions, chain, probability, residual
 from foredraft.sampling.noise import Purpose, RoundNoise
 
 
-def verify(draft: Draft, target: Target, noise: RoundNoise) -> Verdict:
+def verify(draft: Draft, target: TargetDistributions, noise: RoundNoise) -> Verdict:
     """Keep the longest prefix that passes its own test, even if shorter ones fail theirs."""
     # Entry i holds p and q after i drafted tokens, and the probability that at least those i are kept.
     prefixes: list[tuple[Distribution, Distribution, float]] = []

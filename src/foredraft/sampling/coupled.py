@@ -9,14 +9,14 @@ import math
 
 from foredraft.core import ROOT, Array, Distribution, Draft, Verdict
 from foredraft.sampling import arrays, selection
-from foredraft.sampling.distributions import Target, entry
+from foredraft.sampling.distributions import TargetDistributions, entry
 from foredraft.sampling.noise import RoundNoise
 
 _SCREEN_ABOVE = 4096  # tokens; with fewer, scoring them all is quicker than screening
 _ROUNDING_MARGIN = 1e-9
 
 
-def verify(draft: Draft, target: Target, noise: RoundNoise) -> Verdict:
+def verify(draft: Draft, target: TargetDistributions, noise: RoundNoise) -> Verdict:
     """Walk down the tree for as long as it holds the target's own pick."""
     path: list[int] = []
     node = ROOT

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from foredraft.core import Array, Distribution, Draft
 from foredraft.sampling import arrays
 
-Target: TypeAlias = Callable[[int], Distribution | None]
+TargetDistributions: TypeAlias = Callable[[int], Distribution | None]
 """The target's distribution of the token after a draft node or ROOT, or None at a leaf on which the text ends."""
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from foredraft.core import ROOT, Distribution, Draft, Verdict
-from foredraft.sampling.distributions import Target, chain, probability, residual
+from foredraft.sampling.distributions import TargetDistributions, chain, probability, residual
 from foredraft.sampling.noise import Purpose, RoundNoise
 
 
@@ -11,7 +11,7 @@ def propose(distribution: Distribution, noise: RoundNoise, depth: int) -> int:
     return noise.draw(distribution, Purpose.PROPOSAL, depth)
 
 
-def verify(draft: Draft, target: Target, noise: RoundNoise) -> Verdict:
+def verify(draft: Draft, target: TargetDistributions, noise: RoundNoise) -> Verdict:
     """Keep each token with probability min(1, p/q), and replace the first that fails with a draw from max(p - q, 0)."""
     path: list[int] = []
     p = target(ROOT)

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from foredraft.core import Distribution, Draft, Verdict
 from foredraft.sampling import block, coupled, rejection
-from foredraft.sampling.distributions import Target
+from foredraft.sampling.distributions import TargetDistributions
 from foredraft.sampling.noise import RoundNoise
 
 
@@ -17,7 +17,7 @@ class Verifier:
     propose: Callable[[Distribution, RoundNoise, int], int]
     """How a drafter draws its token at a depth, counted from 0."""
 
-    verify: Callable[[Draft, Target, RoundNoise], Verdict]
+    verify: Callable[[Draft, TargetDistributions, RoundNoise], Verdict]
     """Asks for the target's distribution at most once per node, and never past a token that it cannot give."""
 
     coupled: bool

@@ -7,7 +7,7 @@ import traceback
 from pathlib import PurePath
 from typing import Any
 
-from foredraft.engine import DeadEndError
+from foredraft.engine.request import DeadEndError
 from foredraft.errors import ContextLengthError, ForedraftError, RequestError
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from foredraft.engine import Load
+from foredraft.engine.scheduler import Load
 from foredraft.results import Delta
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

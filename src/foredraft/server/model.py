@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from foredraft.engine import Load, Stream
+from foredraft.engine.scheduler import Load
+from foredraft.engine.stream import Stream
 from foredraft.llm import LLM
 from foredraft.results import Delta
 from foredraft.server.tools import detect_format

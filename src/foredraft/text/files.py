@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from foredraft.errors import ModelError
+from foredraft.errors import ModelError, one_line
 
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -127,9 +127,3 @@ def _read_object(path: Path, name: str) -> dict[str, Any]:
 
 def _corrupt(name: str, file: str, cause: object) -> ModelError:
     return ModelError(f"cannot read {file} of {name} ({one_line(cause)}); download the model again")
-
-
-def one_line(cause: object) -> str:
-    """Another library's message, made fit to quote inside one of ours."""
-    text = " ".join(str(cause).split())
-    return text if len(text) <= 160 else text[:157] + "..."

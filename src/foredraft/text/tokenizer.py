@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from foredraft.errors import RequestError
-from foredraft.text.chat import ChatTemplates
-from foredraft.text.files import TokenizerFiles, one_line, read_tokenizer_files
+from foredraft.chat.templates import ChatTemplates
+from foredraft.errors import RequestError, one_line
+from foredraft.text.files import TokenizerFiles, read_tokenizer_files
 from foredraft.text.spelling import Speller
 
 # The most code points that Unicode normalisation composes into one.

@@ -18,8 +18,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_utils import PreTrainedModel
 
 from foredraft.checkpoint import Checkpoint
-from foredraft.errors import ModelError, RequestError
-from foredraft.text.files import one_line
+from foredraft.errors import ModelError, RequestError, one_line
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
 Remember: TypeAlias = Callable[[int, Pair], Pair]

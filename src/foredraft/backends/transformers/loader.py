@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from foredraft import machine
-from foredraft.backends import Running
+from foredraft.backends import Deployment
 from foredraft.backends.transformers import library, mirror
 from foredraft.backends.transformers.compiled import CompiledModel
 from foredraft.backends.transformers.library import Network
@@ -19,9 +19,8 @@ from foredraft.backends.transformers.ranks import Ranks
 from foredraft.backends.transformers.replay import ReplayModel, Resumes
 from foredraft.backends.transformers.trial import best_model
 from foredraft.checkpoint import Checkpoint
-from foredraft.costs import TYPICAL_GROWTH, Growth
-from foredraft.errors import ModelError, RequestError
-from foredraft.text.files import one_line
+from foredraft.core import TYPICAL_GROWTH, Growth
+from foredraft.errors import ModelError, RequestError, one_line
 
 log = logging.getLogger("foredraft")
 
@@ -77,14 +76,14 @@ class TransformersBackend:
     def describe(self, module: object) -> Network:
         return Network(module)
 
-    def load(self, origin: Checkpoint | Network, device: str, *, compiled: bool = False) -> Running:
+    def load(self, origin: Checkpoint | Network, device: str, *, compiled: bool = False) -> Deployment:
         if isinstance(origin, Checkpoint):
             self._prepare(origin, torch.device(device))
             origin.weights().close()
             origin = library.load(origin, self._dtype, torch.device(device))
         return _running(origin, compiled=compiled)
 
-    def lead(self, checkpoint: Checkpoint, shards: int) -> Running:
+    def lead(self, checkpoint: Checkpoint, shards: int) -> Deployment:
         """Rank 0's part in running a sharded model."""
         running, ranks = self._shard(checkpoint, shards)
         model, label = mirror.Leader(running.model, ranks), f"{running.label}, {shards} ranks"
@@ -95,7 +94,7 @@ class TransformersBackend:
         running, ranks = self._shard(checkpoint, shards)
         mirror.follow(running.model, ranks)
 
-    def _shard(self, checkpoint: Checkpoint, shards: int) -> tuple[Running, Ranks]:
+    def _shard(self, checkpoint: Checkpoint, shards: int) -> tuple[Deployment, Ranks]:
         job, device = machine.job(), torch.device(self.rank_device("auto"))
         self._check_shards(checkpoint, shards)
         neighbours = job.local_size if device.type == "cpu" else 1
@@ -136,7 +135,7 @@ class TransformersBackend:
 
 def _running(
     network: Network, *, compiled: bool = False, agree: Callable[[bool], bool] = bool, neighbours: int = 1
-) -> Running:
+) -> Deployment:
     """`neighbours` is how many processes share the device's memory."""
     model, device = best_model(network, agree), network.device
     if compiled:
@@ -152,7 +151,7 @@ def _running(
         log.warning("%s has no cache that Foredraft can use, so each pass reads the whole text.", network.name)
     place = f"{device}, {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device)
     stepwise = resumes is Resumes.BY_SINGLE_TOKENS
-    return Running(
+    return Deployment(
         model,
         backend="transformers",
         device=str(device),

@@ -16,8 +16,7 @@ from typing import Any, cast
 
 from foredraft.backends.transformers.ranks import Ranks
 from foredraft.core import Array, Cache, Feed, Model
-from foredraft.errors import GenerationError
-from foredraft.text.files import one_line
+from foredraft.errors import GenerationError, one_line
 
 
 class _Orders:

@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from foredraft.errors import ModelError, RequestError
-from foredraft.text.files import one_line
+from foredraft.errors import ModelError, RequestError, one_line
 
 _TIMEOUT_VARIABLE = "FOREDRAFT_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT, _LONGEST_TIMEOUT = 60, 86_400

@@ -17,8 +17,7 @@ from foredraft.backends.transformers.model import TorchModel
 from foredraft.backends.transformers.packed import PackedModel
 from foredraft.backends.transformers.replay import ReplayModel, Resumes
 from foredraft.core import ROOT, Feed
-from foredraft.errors import ModelError
-from foredraft.text.files import one_line
+from foredraft.errors import ModelError, one_line
 
 log = logging.getLogger("foredraft")
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from foredraft.chat.messages import normalise_messages
 from foredraft.errors import ForedraftError
 from foredraft.server.bodies import parse_json
 from foredraft.server.schemas import Message, PastCall
-from foredraft.text.messages import normalise_messages
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

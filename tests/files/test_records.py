@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft import records
 from foredraft.errors import RequestError
-from foredraft.records import MAX_DEPTH, Record, parse_records, read_records
+from foredraft.files import records
+from foredraft.files.records import MAX_DEPTH, Record, parse_records, read_records
 
 CHAT = [{"role": "user", "content": "Hi"}]
 VALUES = [{"id": 1, "prompt": "Résumé\u2028of “it”"}, "two\nlines", [5, 6], CHAT]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from foredraft.backends.native.architectures import settings
-from foredraft.backends.native.architectures.settings import MAX_COUNT, MAX_POSITIONS, size
-from foredraft.backends.native.plan import Plan
+from foredraft.backends.cpu.architectures import settings
+from foredraft.backends.cpu.architectures.settings import MAX_COUNT, MAX_POSITIONS, size
+from foredraft.backends.cpu.plan import Plan
 from foredraft.checkpoint import Config
 
 Windows = Callable[[int], int | None]

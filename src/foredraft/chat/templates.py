@@ -12,9 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from foredraft.errors import ModelError, RequestError
-from foredraft.text.files import one_line
-from foredraft.text.messages import normalise_messages
+from foredraft.chat.messages import normalise_messages
+from foredraft.errors import ModelError, RequestError, one_line
 
 # Not template variables: passed on as such, they would be ignored without a word.
 _RESERVED = ("messages", "chat_template", "continue_final_message")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.errors import RequestError, shown
-from foredraft.textfiles import decode, read_bytes
+from foredraft.files.decoding import decode, read_bytes
 
 MAX_BYTES = 256 * 2**20
 MAX_RECORDS = 1_000_000

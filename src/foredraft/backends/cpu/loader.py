@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from foredraft import machine
-from foredraft.backends.native import _kernels
-from foredraft.backends.native._kernels import Format
-from foredraft.backends.native.architectures import plan_for
-from foredraft.backends.native.model import NativeModel
-from foredraft.backends.native.packing import WEIGHT_FORMATS, Packer, packed_bytes
-from foredraft.backends.native.plan import Columns, Matrix, Plan, Vector
+from foredraft.backends.cpu import _kernels
+from foredraft.backends.cpu._kernels import Format
+from foredraft.backends.cpu.architectures import plan_for
+from foredraft.backends.cpu.model import NativeModel
+from foredraft.backends.cpu.packing import WEIGHT_FORMATS, Packer, packed_bytes
+from foredraft.backends.cpu.plan import Columns, Matrix, Plan, Vector
 from foredraft.checkpoint import Checkpoint
 from foredraft.errors import ModelError, RequestError
 
@@ -18,7 +18,7 @@ _WORKING_BYTES = 200_000_000
 """Kept free beside the weights, for activations, logits and the start of a KV cache."""
 
 
-class NativeBackend:
+class CpuBackend:
     """Loads models that share one instruction set and one thread pool."""
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:

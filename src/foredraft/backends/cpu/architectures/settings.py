@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from foredraft.backends.native._kernels import Activation
+from foredraft.backends.cpu._kernels import Activation
 from foredraft.checkpoint import Config
 from foredraft.errors import ModelError
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foredraft.backends.native.plan import Plan
+from foredraft.backends.cpu.plan import Plan
 from foredraft.checkpoint import Weights
 from foredraft.errors import ModelError
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from foredraft.backends.native.architectures import gpt2, llama
-from foredraft.backends.native.architectures.settings import unsupported
-from foredraft.backends.native.plan import Plan
+from foredraft.backends.cpu.architectures import gpt2, llama
+from foredraft.backends.cpu.architectures.settings import unsupported
+from foredraft.backends.cpu.plan import Plan
 from foredraft.checkpoint import Config
 from foredraft.errors import ModelError
 

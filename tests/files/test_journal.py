@@ -3,7 +3,7 @@ import os
 import pytest
 
 from foredraft.errors import RequestError
-from foredraft.journal import Journal
+from foredraft.files.journal import Journal
 
 SETTINGS = {"seed": 1, "stop": ("a",)}
 ENTRIES = [{"n": 1, "text": "é\n"}, {"n": 2}]

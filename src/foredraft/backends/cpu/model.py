@@ -8,9 +8,9 @@ from typing import cast
 
 import numpy as np
 
-from foredraft.backends.native import _kernels
-from foredraft.backends.native.cache import NativeCache, pages_for
-from foredraft.backends.native.plan import Plan
+from foredraft.backends.cpu import _kernels
+from foredraft.backends.cpu.cache import NativeCache, pages_for
+from foredraft.backends.cpu.plan import Plan
 from foredraft.core import Array, Feed
 
 

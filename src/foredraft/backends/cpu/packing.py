@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from foredraft.backends.native import _kernels
-from foredraft.backends.native._kernels import Format
-from foredraft.backends.native.plan import Matrix, Plan, Vector
-from foredraft.backends.native.tensors import match_tensors, row_ranges
+from foredraft.backends.cpu import _kernels
+from foredraft.backends.cpu._kernels import Format
+from foredraft.backends.cpu.plan import Matrix, Plan, Vector
+from foredraft.backends.cpu.tensors import match_tensors, row_ranges
 from foredraft.checkpoint import Weights
 
 WEIGHT_FORMATS = ("original", "int8", "int4")

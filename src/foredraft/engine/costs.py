@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from foredraft.core import TYPICAL_GROWTH, Growth
 
 Clock: TypeAlias = Callable[[], float]
 
@@ -26,28 +27,16 @@ _MEMORY = 0.999
 """What is kept of the learnt shape at each pass, so that a row count which once looked dear is tried again."""
 
 
-@dataclass(frozen=True)
-class Growth:
-    """How a backend's pass is expected to grow with its rows, until passes have shown otherwise."""
-
-    free_rows: float = 8
-    """Up to about this many, memory is the limit. Beyond them, time is proportional to the rows."""
-    surcharge: float = 0
-    """What the first few rows add even so, in passes of one row. The second row adds half of it."""
-
-    def slopes(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Of log time against log rows."""
-        surcharged = self.surcharge / (rows + self.surcharge * (rows - 1))
-        return np.asarray(1 / (1 + (self.free_rows / rows) ** 2) + surcharged)
-
-
-TYPICAL_GROWTH = Growth()
+def _slopes(growth: Growth, rows: NDArray[Any]) -> NDArray[Any]:
+    """The expected slope of log time against log rows."""
+    surcharged = growth.surcharge / (rows + growth.surcharge * (rows - 1))
+    return np.asarray(1 / (1 + (growth.free_rows / rows) ** 2) + surcharged)
 
 
 def _prior(growth: Growth) -> tuple[NDArray[Any], NDArray[Any]]:
     """Nothing is assumed about the level."""
     middles = np.exp(_KNOTS[:-1] + np.minimum(_WIDTHS, 1) / 2)
-    mean = np.concatenate([[0], growth.slopes(middles), [0.3, 0]])
+    mean = np.concatenate([[0], _slopes(growth, middles), [0.3, 0]])
     index = np.arange(len(_WIDTHS))
     covariance = np.diag([0.0] * len(_KNOTS) + [0.3**2, 0.1**2])
     covariance[_SLOPES, _SLOPES] = 0.2**2 * np.exp(-abs(index[:, None] - index) / 2)

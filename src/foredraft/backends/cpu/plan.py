@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foredraft.backends.native._kernels import Activation
+from foredraft.backends.cpu._kernels import Activation
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from foredraft.backends.native import _kernels
-from foredraft.backends.native._kernels import PAGE_SLOTS
+from foredraft.backends.cpu import _kernels
+from foredraft.backends.cpu._kernels import PAGE_SLOTS
 from foredraft.core import ROOT, Feed
 
 

@@ -1,0 +1,1 @@
+"""Conversations: checking messages, and rendering them through a chat template."""
