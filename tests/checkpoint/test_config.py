@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from transformers import GenerationConfig
 
 from foredraft.checkpoint import Config, open_checkpoint
 from tests.checkpoint.refusals import refused
@@ -74,7 +77,9 @@ def test_sections_nest_and_name_their_path():
     ],
 )
 def test_sampling_defaults_hold_only_what_the_checkpoint_sets(tmp_path, settings, expected):
-    assert open_checkpoint(write_checkpoint(tmp_path, generation_config=settings)).sampling_defaults == expected
+    assert (
+        open_checkpoint(write_checkpoint(tmp_path, generation_config=settings)).generation.sampling_defaults == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,4 +100,13 @@ def test_bad_generation_settings_are_refused(tmp_path, key, value):
 )
 def test_eos_ids_come_from_the_generation_config_first(tmp_path, generation, model, expected):
     write_checkpoint(tmp_path, generation_config={"eos_token_id": generation}, eos_token_id=model)
-    assert open_checkpoint(tmp_path).eos_token_ids == expected
+    assert open_checkpoint(tmp_path).generation.eos_token_ids == expected
+
+
+@pytest.mark.parametrize("outer", [None, 7])
+def test_a_multimodal_checkpoints_eos_ids_are_those_that_transformers_finds(tmp_path, outer):
+    settings = {"eos_token_id": outer, "text_config": {"eos_token_id": 9}}
+    expected = GenerationConfig.from_model_config(dict(settings)).eos_token_id
+    write_checkpoint(tmp_path, generation_config={})
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert open_checkpoint(tmp_path).generation.eos_token_ids == {expected}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from foredraft.checkpoint import open_checkpoint
-from foredraft.checkpoint.source import MAX_JSON_BYTES
+from foredraft.checkpoint.folder import MAX_JSON_BYTES
 from tests.checkpoint.refusals import UNUSABLE, refused
 from tests.support.checkpoints import write_checkpoint
 
@@ -15,7 +15,7 @@ def test_a_folder_keeps_its_name_as_given(tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path / "tiny", "qwen2")
     monkeypatch.setenv("HOME", str(tmp_path))
     checkpoint = open_checkpoint("~/tiny")
-    assert (checkpoint.name, checkpoint.config.source, checkpoint.folder) == ("~/tiny", "~/tiny", folder)
+    assert (checkpoint.name, checkpoint.config.source, checkpoint.folder.path) == ("~/tiny", "~/tiny", folder)
     assert checkpoint.config.model_type == "qwen2"
 
 

@@ -53,8 +53,8 @@ def test_only_the_files_needed_are_fetched_and_the_weights_last(hub, folder):
         (folder / extra).write_text(extra)
     hub.publish(folder)
     checkpoint = open_checkpoint(REPO)
-    assert sorted(hub.downloads) == sorted(path.name for path in checkpoint.folder.iterdir()) == small
-    assert (checkpoint.name, checkpoint.sampling_defaults) == (REPO, {"top_k": 5})
+    assert sorted(hub.downloads) == sorted(path.name for path in checkpoint.folder.path.iterdir()) == small
+    assert (checkpoint.name, checkpoint.generation.sampling_defaults) == (REPO, {"top_k": 5})
     checkpoint.weights().close()
     assert hub.downloads[len(small) :] == shards
 
@@ -81,9 +81,9 @@ def test_weights_come_from_the_commit_that_was_opened(hub, folder):
 
 def test_each_revision_is_cached_apart(hub, folder):
     commits = {ref: hub.publish(folder, ref) for ref in ("main", "refs/pr/1")}
-    assert {ref: load(ref).folder.name for ref in commits} == commits
+    assert {ref: load(ref).folder.path.name for ref in commits} == commits
     hub.failure = "drop"
-    assert {ref: load(ref).folder.name for ref in commits} == commits
+    assert {ref: load(ref).folder.path.name for ref in commits} == commits
 
 
 @pytest.mark.parametrize("failure", ["drop", "stall", 401, 429, 503])
@@ -92,7 +92,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, folder, monkeypatch, failur
     load()
     monkeypatch.setattr(client, "CACHED_WAIT_SECONDS", 0.1)
     hub.failure = failure
-    assert load().folder.name == commit
+    assert load().folder.path.name == commit
 
 
 def test_offline_mode_sends_nothing(hub, folder, monkeypatch):
@@ -100,7 +100,7 @@ def test_offline_mode_sends_nothing(hub, folder, monkeypatch):
     load()
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert load().sampling_defaults == {"top_k": 5}
+    assert load().generation.sampling_defaults == {"top_k": 5}
     with refused("owner/other", "HF_HUB_OFFLINE"):
         open_checkpoint("owner/other")
     assert hub.requests == []
@@ -112,11 +112,11 @@ def test_an_update_takes_over_offline_only_once_it_has_its_weights(hub, folder):
     new = hub.publish(write_checkpoint(folder, shards=2, seed=1))
     update = open_checkpoint(REPO)
     hub.failure = "drop"
-    assert (update.folder.name, load().folder.name) == (new, old)
+    assert (update.folder.path.name, load().folder.path.name) == (new, old)
     hub.failure = None
     update.weights().close()
     hub.failure = "drop"
-    assert load().folder.name == new
+    assert load().folder.path.name == new
 
 
 def test_uncached_weights_fail_without_retries_when_the_network_is_down(hub, folder):
@@ -190,7 +190,7 @@ def test_a_shard_missing_from_the_repository_is_noticed_before_the_others_downlo
 
 def test_a_damaged_download_names_the_command_that_repairs_it(hub, folder):
     hub.publish(folder)
-    shard = load().folder / "model-00001-of-00002.safetensors"
+    shard = load().folder.path / "model-00001-of-00002.safetensors"
     os.truncate(shard, 5000)
     with refused("truncated", f"`hf download {REPO} {shard.name} --revision main --force-download`"):
         load()
@@ -220,7 +220,7 @@ def test_an_unusable_cache_folder_is_not_blamed_on_the_network(hub, folder):
 @pytest.mark.hub
 def test_a_real_model():
     checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (checkpoint.config.model_type, checkpoint.eos_token_ids) == ("llama", {2})
+    assert (checkpoint.config.model_type, checkpoint.generation.eos_token_ids) == ("llama", {2})
     with checkpoint.weights() as weights:
         assert weights.dtype("model.embed_tokens.weight") == "bf16"
         assert weights.read_rows("model.embed_tokens.weight", 49_000, 49_152).shape == (152, 576)

@@ -31,7 +31,7 @@ def load(tmp_path, monkeypatch, caplog):
 
         def inflated(backend, checkpoint, weights, **options):
             model = real_load(backend, checkpoint, weights, **options)
-            if checkpoint.folder == folder and weights == "original":
+            if checkpoint.name == str(folder) and weights == "original":
                 model.parameters, model.weight_bytes = int(parameters), int(weight_bytes)
             return model
 

@@ -14,7 +14,8 @@ import transformers
 
 from foredraft import LLM, ModelError, RequestError, machine
 from foredraft.backends.transformers import TransformersBackend
-from foredraft.checkpoint import Checkpoint, open_checkpoint
+from foredraft.checkpoint import open_checkpoint
+from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.loading import Settings
 from foredraft.loading.placement import Backends
 from tests.checkpoint.refusals import refused
@@ -140,7 +141,7 @@ def test_a_gpu_driver_is_found_without_torch(tmp_path, monkeypatch):
     ],
 )
 def test_arguments_that_cannot_be_met_fail_before_any_weights_are_read(saved, monkeypatch, family, arguments, phrase):
-    monkeypatch.delattr(Checkpoint, "weights")
+    monkeypatch.delattr(FolderCheckpoint, "weights")
     with pytest.raises((ModelError, RequestError), match=phrase):
         LLM(saved(family), **arguments)
 

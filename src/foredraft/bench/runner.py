@@ -187,9 +187,7 @@ def _line_up(plan: Plan, shared: Contenders) -> list[Contender]:
 
 def _version_of(model: CountedModel) -> str:
     """Changes if the weights are saved again. A Hub snapshot's folder is named after its commit."""
-    folder = model.checkpoint.folder.resolve()
-    files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in sorted(folder.glob("*.safetensors"))]
-    return fingerprint([str(folder), files])
+    return fingerprint(model.checkpoint.version())
 
 
 def _read_back(journal: Journal) -> tuple[list[CostCurve], list[Turn]]:

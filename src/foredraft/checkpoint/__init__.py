@@ -1,7 +1,7 @@
 """Finding, downloading and reading checkpoints. Nothing here unpickles a file or runs a checkpoint's code."""
 
-from foredraft.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from foredraft.checkpoint.config import Config
-from foredraft.checkpoint.weights import Weights
+from foredraft.checkpoint.opening import open_checkpoint
+from foredraft.checkpoint.protocols import Checkpoint, DType, Weights, to_float32
 
-__all__ = ["Checkpoint", "Config", "Weights", "open_checkpoint"]
+__all__ = ["Checkpoint", "Config", "DType", "Weights", "open_checkpoint", "to_float32"]

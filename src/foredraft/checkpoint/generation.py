@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from foredraft.checkpoint.config import Config
@@ -27,10 +28,26 @@ _IGNORED: dict[str, object] = {
     "num_beams": 1,
     "min_new_tokens": 0,
 }
-"""With the value that does nothing."""
+"""Settings that Foredraft does not apply, each with the value at which it has no effect."""
 
 
-def sampling_defaults(generation: Config) -> dict[str, Any]:
+@dataclass(frozen=True)
+class GenerationSettings:
+    sampling_defaults: Mapping[str, Any]
+    eos_token_ids: frozenset[int]
+    ignored: list[str]
+    """The keys that would change what transformers generates, but that Foredraft does not apply."""
+
+
+def read_generation_settings(config: Config, generation: Config) -> GenerationSettings:
+    """Read them from config.json and generation_config.json."""
+    ignored = ["auto_map"] if config.get("auto_map") else []
+    ignored += [key for key, neutral in _IGNORED.items() if generation.get(key) not in (None, neutral)]
+    eos_token_ids = _eos_token_ids(generation, config, config.section("text_config"))
+    return GenerationSettings(_sampling_defaults(generation), eos_token_ids, ignored)
+
+
+def _sampling_defaults(generation: Config) -> dict[str, Any]:
     """The sampling keywords that generation_config.json sets."""
     defaults: dict[str, Any] = {}
     greedy = not generation.flag("do_sample", default=True)
@@ -48,13 +65,7 @@ def sampling_defaults(generation: Config) -> dict[str, Any]:
     return defaults
 
 
-def ignored_settings(config: Config, generation: Config) -> list[str]:
-    """The keys that would change what transformers generates, but that Foredraft does not apply."""
-    keys = [key for key, neutral in _IGNORED.items() if generation.get(key) not in (None, neutral)]
-    return ["auto_map", *keys] if config.get("auto_map") else keys
-
-
-def eos_token_ids(*configs: Config) -> frozenset[int]:
+def _eos_token_ids(*configs: Config) -> frozenset[int]:
     """The end-of-sequence ids of the first config that lists any."""
     for config in configs:
         value = config.get("eos_token_id")

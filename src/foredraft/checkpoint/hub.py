@@ -17,7 +17,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, try_to_load_from_cache
 
 from foredraft.checkpoint import layout
-from foredraft.checkpoint.source import Source, files_in
+from foredraft.checkpoint.folder import Folder, files_in
 from foredraft.errors import ModelError
 
 # How long to wait for the Hub's answer: briefly if the cache could serve instead, longer if it could not.
@@ -28,30 +28,30 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
-class Snapshot(Source):
+class Snapshot(Folder):
     """One commit of a repository. The cache names the folder after the commit."""
 
     revision: str
     hub_failure: ModelError | None = None
 
     def fetch_weights(self, files: Collection[str]) -> None:
-        if missing := [file for file in files if not (self.folder / file).is_file()]:
+        if missing := [file for file in files if not (self.path / file).is_file()]:
             if self.hub_failure:
                 raise self.hub_failure
             if absent := set(missing) - self.files:
                 raise ModelError(f"{self.name} has no {min(absent)}; use a model with complete safetensors weights")
             print(f"Downloading the weights of {self.name}", file=sys.stderr)
-            _download(self.name, self.folder.name, missing)
+            _download(self.name, self.path.name, missing)
         self.record_revision()
 
     def record_revision(self) -> None:
         """Point the cache's branch or tag at this commit, which downloading by commit does not do."""
-        commit, ref = self.folder.name, self.folder.parents[1] / "refs" / self.revision
+        commit, ref = self.path.name, self.path.parents[1] / "refs" / self.revision
         with contextlib.suppress(OSError):  # A read-only cache still serves.
             if self.revision == commit or (ref.is_file() and ref.read_text() == commit):
                 return
             ref.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder.parents[1]) as scratch:
+            with tempfile.TemporaryDirectory(dir=self.path.parents[1]) as scratch:
                 staged = Path(scratch, "ref")
                 staged.write_text(commit)
                 staged.replace(ref)

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Collection
 
 from foredraft.checkpoint.config import Config
-from foredraft.checkpoint.source import Source
+from foredraft.checkpoint.folder import Folder
 from foredraft.errors import ModelError
 
 CONFIG = "config.json"
@@ -68,14 +68,14 @@ def _quantised(source: str, method: str) -> ModelError:
     return ModelError(f"{source} is already quantised ({method} format); {_USE_ORIGINAL}, or {_LOAD_YOURSELF}")
 
 
-def read_index(source: Source) -> dict[str, set[str]]:
+def read_index(folder: Folder) -> dict[str, set[str]]:
     """The names of each shard's tensors, by the shard's file name."""
-    weight_map = source.read_json(INDEX).get("weight_map")
+    weight_map = folder.read_json(INDEX).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
-        raise source.damaged(INDEX, "has no weight_map")
+        raise folder.damaged(INDEX, "has no weight_map")
     shards: dict[str, set[str]] = {}
     for tensor, file in weight_map.items():
         if not isinstance(file, str) or not _SHARD_NAME.fullmatch(file):
-            raise source.damaged(INDEX, f"names {reprlib.repr(file)}, which is not a .safetensors file beside it")
+            raise folder.damaged(INDEX, f"names {reprlib.repr(file)}, which is not a .safetensors file beside it")
         shards.setdefault(file, set()).add(tensor)
     return dict(sorted(shards.items()))

@@ -18,7 +18,7 @@ from foredraft.engine.loop import Engine
 from foredraft.engine.scheduler import Scheduler
 from foredraft.errors import RequestError, shown
 from foredraft.loading.drafts import DraftLoader, place_named_drafts
-from foredraft.loading.origins import check_tokenizer, read_tokenizer
+from foredraft.loading.opened import check_tokenizer, read_tokenizer
 from foredraft.loading.placement import Backends
 from foredraft.loading.settings import LoadedModel, ModelChoice, Settings
 from foredraft.text import Tokenizer
@@ -64,8 +64,8 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
         raise RequestError(
             f"max_context is {settings.max_context}, but {origin.name} takes at most {placement.max_context} tokens"
         )
-    if origin.ignored_settings:
-        log.warning("%s sets %s, which Foredraft does not apply.", origin.name, ", ".join(origin.ignored_settings))
+    if origin.generation.ignored:
+        log.warning("%s sets %s, which Foredraft does not apply.", origin.name, ", ".join(origin.generation.ignored))
     named_drafts = place_named_drafts(settings, backends, placement)
     tokenizer = read_tokenizer(origin, settings.tokenizer)
 
@@ -80,8 +80,10 @@ def start(loader: DraftLoader) -> Loaded:
     loader = replace(loader, target=replace(loader.target, costs=PassCosts(loader.running.growth)))
     origin, tokenizer, target = loader.placement.origin, loader.tokenizer, loader.target
     engine, max_context = assemble(target, loader.sources(), loader.settings, loader.running)
-    eos_ids = origin.eos_token_ids or frozenset([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
-    return Loaded(engine, tokenizer, target.model.vocab_size, max_context, eos_ids, origin.sampling_defaults)
+    eos_ids = origin.generation.eos_token_ids or frozenset(
+        [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    )
+    return Loaded(engine, tokenizer, target.model.vocab_size, max_context, eos_ids, origin.generation.sampling_defaults)
 
 
 def assemble(

@@ -25,7 +25,7 @@ from foredraft.drafters import (
     UserSource,
 )
 from foredraft.errors import ModelError, RequestError, shown
-from foredraft.loading.origins import Origin, UsersModel, read_tokenizer
+from foredraft.loading.opened import OpenedModel, UsersModel, read_tokenizer
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import LoadedModel, Settings
 from foredraft.loading.siblings import sibling_of
@@ -45,7 +45,7 @@ def place_named_drafts(settings: Settings, backends: Backends, target: Placement
     """Find the draft models that the user named, so that an unusable one fails before the target is downloaded."""
     if "self" in settings.drafts and settings.weights == "int4":
         raise RequestError("draft 'self' is an int4 copy, so it cannot speed up int4 weights; choose another draft")
-    origins: dict[object, Origin] = {}
+    origins: dict[object, OpenedModel] = {}
     for draft in settings.drafts:
         if isinstance(draft, (str, os.PathLike)) and draft not in _KEYWORDS:
             origins[draft] = _open_draft(draft)

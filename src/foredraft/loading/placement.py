@@ -12,7 +12,7 @@ from foredraft.backends import Deployment
 from foredraft.backends.cpu import CpuBackend, Unsupported
 from foredraft.checkpoint import Checkpoint
 from foredraft.errors import ModelError, RequestError, how_to_install
-from foredraft.loading.origins import Origin, UsersModel
+from foredraft.loading.opened import OpenedModel, UsersModel
 from foredraft.loading.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _INSTALL = how_to_install("transformers")
 
 @dataclass(frozen=True)
 class Placement:
-    origin: Origin
+    origin: OpenedModel
     max_context: int
     device: str | None = None
     """None is the native backend."""
@@ -55,7 +55,7 @@ class Backends:
     def adopt(self, module: object) -> UsersModel:
         return UsersModel(self.transformers.describe(module))
 
-    def place_target(self, origin: Origin) -> Placement:
+    def place_target(self, origin: OpenedModel) -> Placement:
         """Judged without fetching any weights."""
         settings = self._settings
         if isinstance(origin, UsersModel):
@@ -71,7 +71,7 @@ class Backends:
                 pass
         return Placement(origin, self.transformers.max_context(origin), device)
 
-    def place_draft(self, origin: Origin, target: Placement) -> Placement:
+    def place_draft(self, origin: OpenedModel, target: Placement) -> Placement:
         """Beside a target on a GPU. Otherwise natively if possible, which is the quicker on a CPU."""
         settings = self._settings
         if isinstance(origin, UsersModel):

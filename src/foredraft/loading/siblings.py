@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from foredraft.loading.origins import Origin
+from foredraft.loading.opened import OpenedModel
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ _FAMILIES = (
 _LARGEST_SHARE = 0.7
 
 
-def sibling_of(checkpoint: Origin, parameters: int, *, chat: bool) -> str | None:
+def sibling_of(checkpoint: OpenedModel, parameters: int, *, chat: bool) -> str | None:
     """The Hub id of a clearly smaller model of the same family, if one is known."""
     config = checkpoint.config
     for family in _FAMILIES:

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_utils import PreTrainedModel
 
 from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.errors import ModelError, RequestError, one_line
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
@@ -61,7 +63,7 @@ def load(checkpoint: Checkpoint, dtype: str, device: torch.device, shards: int =
     with explained(checkpoint.name):
         config = _read_config(checkpoint)
         module, report = _auto_class().from_pretrained(
-            checkpoint.folder,
+            _folder_of(checkpoint),
             config=config,
             dtype=_dtype(config, dtype),
             local_files_only=True,
@@ -258,6 +260,13 @@ def _auto_class() -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def _folder_of(checkpoint: Checkpoint) -> Path:
+    """transformers reads a model's files itself, so this backend, unlike the others, needs them in a folder."""
+    if not isinstance(checkpoint, FolderCheckpoint):
+        raise ModelError(f"{checkpoint.name} is not a folder that transformers can load; use the native backend")
+    return checkpoint.folder.path
+
+
 def _read_config(checkpoint: Checkpoint) -> Any:
     name, model_type = checkpoint.name, checkpoint.config.model_type
     if model_type not in transformers.CONFIG_MAPPING:
@@ -273,7 +282,9 @@ def _read_config(checkpoint: Checkpoint) -> Any:
         for key in section.keys():  # noqa: SIM118 (not a dict)
             if "implementation" in key and "/" in str(section.get(key)):
                 raise section.invalid(key, "built in, as Foredraft runs no code that a checkpoint names")
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, local_files_only=True, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        _folder_of(checkpoint), local_files_only=True, trust_remote_code=False
+    )
     other_head = any("Classification" in str(kind) for kind in config.architectures or ())
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or other_head:
         raise ModelError(f"{name} is not a causal language model; choose one that continues text")

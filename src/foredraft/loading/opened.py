@@ -1,4 +1,4 @@
-"""Where a model comes from: a checkpoint, or the user's own loaded model, which answers the same questions."""
+"""A model before it is placed on a backend: a checkpoint, or a model that the user has loaded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from foredraft.checkpoint import Checkpoint, Config, generation, layout
+from foredraft.checkpoint import Checkpoint, Config, layout
+from foredraft.checkpoint.generation import read_generation_settings
 from foredraft.errors import RequestError, shown
 from foredraft.text import Tokenizer
 
@@ -16,18 +17,18 @@ if TYPE_CHECKING:
 
 
 class UsersModel:
+    """A transformers model that the user loaded, with the name, config and generation settings of a checkpoint."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
         self.name = network.name
-        config, generation_settings = network.settings()
+        config, generation = network.settings()
+        config.pop("auto_map", None)  # the user chose which code to load
         self.config = Config(config, self.name)
-        generation_config = Config(generation_settings, self.name, layout.GENERATION_CONFIG)
-        self.sampling_defaults = generation.sampling_defaults(generation_config)
-        self.ignored_settings = generation.ignored_settings(Config({}, self.name), generation_config)
-        self.eos_token_ids = generation.eos_token_ids(generation_config, self.config)
+        self.generation = read_generation_settings(self.config, Config(generation, self.name, layout.GENERATION_CONFIG))
 
 
-Origin: TypeAlias = Checkpoint | UsersModel
+OpenedModel: TypeAlias = Checkpoint | UsersModel
 
 
 def check_tokenizer(model: object, tokenizer: object) -> None:
@@ -38,10 +39,10 @@ def check_tokenizer(model: object, tokenizer: object) -> None:
         raise RequestError(f"tokenizer is {shown(tokenizer)}; a loaded model needs its own, from AutoTokenizer")
 
 
-def read_tokenizer(origin: Origin, tokenizer: object = None) -> Tokenizer:
-    """The user's tokenizer is read through its files, so it behaves as a checkpoint's does and is left as it was."""
-    if isinstance(origin, Checkpoint):
-        return Tokenizer.load(origin.folder, origin.name)
+def read_tokenizer(model: OpenedModel, tokenizer: object = None) -> Tokenizer:
+    """The model's tokenizer. A user's is saved and read back, so it behaves like a checkpoint's and is not changed."""
+    if isinstance(model, Checkpoint):
+        return model.tokenizer()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)  # type: ignore[attr-defined]
-        return Tokenizer.load(Path(folder), origin.name)
+        return Tokenizer.load(Path(folder), model.name)

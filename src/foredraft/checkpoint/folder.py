@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from."""
+"""A folder of a model's files, with errors that name the model and the file."""
 
 from __future__ import annotations
 
@@ -8,24 +8,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foredraft.checkpoint.config import Config
 from foredraft.errors import ModelError
 
 MAX_JSON_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
-class Source:
-    """A folder that holds a model's small files. `files` also lists those that can be fetched into it."""
+class Folder:
+    """A local folder, and the base of a Hub snapshot, whose `files` also lists those that are not downloaded yet."""
 
     name: str
-    folder: Path
+    path: Path
     files: frozenset[str]
 
     def fetch_weights(self, files: Collection[str]) -> None:
-        """Bring these files into the folder. A local folder already has all that it will ever have."""
+        """Download these files into the folder. A local folder has nothing to download."""
+
+    def version(self) -> list[Any]:
+        """The path, which for a snapshot names the commit, and each safetensors file's size and time."""
+        path = self.path.resolve()
+        files = sorted(path.glob("*.safetensors"))
+        return [str(path), [(file.name, file.stat().st_size, file.stat().st_mtime) for file in files]]
+
+    def read_config(self, file: str) -> Config:
+        """The settings in a JSON file, which are empty if there is no such file."""
+        return Config(self.read_json(file) if file in self.files else {}, self.name, file)
 
     def read_json(self, file: str) -> dict[str, Any]:
-        path = self.folder / file
+        path = self.path / file
         try:
             if path.stat().st_size > MAX_JSON_BYTES:
                 raise self.damaged(file, f"is over the limit of {MAX_JSON_BYTES // 10**6} MB")

@@ -1,0 +1,36 @@
+"""A checkpoint in the layout that transformers' `save_pretrained` writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from foredraft.checkpoint import layout
+from foredraft.checkpoint.folder import Folder
+from foredraft.checkpoint.generation import read_generation_settings
+from foredraft.checkpoint.protocols import Checkpoint, Weights
+from foredraft.checkpoint.tensor_files import SafetensorsWeights
+from foredraft.text import Tokenizer
+
+
+class FolderCheckpoint(Checkpoint):
+    """config.json, tokenizer files and safetensors, in a local folder or a Hub snapshot."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.config = folder.read_config(layout.CONFIG)
+        layout.check_unquantised(self.config)
+        self.generation = read_generation_settings(self.config, folder.read_config(layout.GENERATION_CONFIG))
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.folder.path, self.name)
+
+    def weights(self) -> Weights:
+        folder = self.folder
+        sharded = layout.INDEX in folder.files and layout.WEIGHTS not in folder.files
+        shards = layout.read_index(folder) if sharded else {layout.WEIGHTS: None}
+        folder.fetch_weights(shards)
+        return SafetensorsWeights(folder, shards)
+
+    def version(self) -> list[Any]:
+        return self.folder.version()

@@ -1,0 +1,72 @@
+"""What the rest of Foredraft knows about a checkpoint, whatever format it is stored in."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.checkpoint.config import Config
+from foredraft.checkpoint.generation import GenerationSettings
+from foredraft.text import Tokenizer
+
+DType: TypeAlias = Literal["bf16", "f16", "f32"]
+
+
+@runtime_checkable
+class Checkpoint(Protocol):
+    """A stored model: its settings, tokenizer and weights. Only `weights` downloads or reads anything large."""
+
+    name: str
+    config: Config
+    generation: GenerationSettings
+
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, with its chat template."""
+
+    def weights(self) -> Weights:
+        """Open the weights, downloading them first if need be."""
+
+    def version(self) -> list[Any]:
+        """JSON data that identifies the downloaded weights, and changes if they are saved again."""
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors under their Hugging Face names, read on demand. Several threads may read at once."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def dtype(self, name: str) -> DType:
+        """The type of the values that `read_rows` returns."""
+
+    def published_dtype(self, name: str) -> DType:
+        """The type that the model was published in. It differs from `dtype` where an adapter is merged in float32."""
+
+    def read(self, name: str) -> NDArray[np.float32]:
+        """The whole tensor, as float32."""
+
+    def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        """A matrix's rows `[start:stop]`: uint16 bit patterns for bf16 and f16, otherwise float32."""
+
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Weights:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def to_float32(values: NDArray[Any], dtype: DType) -> NDArray[np.float32]:
+    """Widen what `read_rows` returns. NumPy has no bfloat16, which is the upper half of a float32."""
+    if dtype == "bf16":
+        widened = values.astype(np.uint32)
+        widened <<= 16
+        return widened.view(np.float32)
+    return values.view(np.float16).astype(np.float32) if dtype == "f16" else values
