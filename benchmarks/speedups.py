@@ -141,9 +141,9 @@ def main() -> None:
         parser.error("--context needs --workloads chat")
 
     contenders = Contenders(TARGET)
-    llms = {"plain": contenders.llm(draft="none", lookahead=0)}
+    llms = {"plain": contenders.session(draft="none", lookahead=0)}
     for name in options.settings:
-        llms[name] = contenders.llm(**{"draft": random_draft().name} if name == "random-draft" else SETTINGS[name])
+        llms[name] = contenders.session(**{"draft": random_draft().name} if name == "random-draft" else SETTINGS[name])
     run(llms["plain"], "Warm up the threads and the memory.", max_tokens=8)
 
     print("| Workload | Setting | ms a token | Decoding | End to end | Tokens a pass | First token, s |")

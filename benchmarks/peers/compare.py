@@ -21,7 +21,7 @@ from foredraft.bench.contenders import Contenders
 from foredraft.bench.hardware import describe_hardware
 from foredraft.files.journal import Journal
 from foredraft.machine import default_threads
-from foredraft.prompts import Prompt
+from foredraft.text.prompts import Prompt
 
 _TUNING_PROMPTS = 4
 
@@ -83,7 +83,7 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> None:
         for weights in dict.fromkeys(options.weights)
     }
     first = targets[options.weights[0]]
-    tokenize = first.llm(**ours.PLAIN).tokenize
+    tokenize = first.session(**ours.PLAIN).tokenize
     cells = list(product(targets, [_prompts(workload, tokenize, options) for workload in workloads]))
 
     hardware = describe_hardware(first.instruction_set, options.threads)

@@ -24,7 +24,7 @@ class Foredraft:
     def run(self, weights: str, setting: Setting, request: Request, warm_up: Request) -> Run:
         key = fingerprint([weights, setting])
         if key not in self._llms:
-            self._llms[key] = self._contenders[weights].llm(**setting)
+            self._llms[key] = self._contenders[weights].session(**setting)
             _trial(self._llms[key], warm_up)
         trial = _trial(self._llms[key], request)
         return Run(

@@ -29,14 +29,14 @@ def test_each_model_is_loaded_once(model, draft, monkeypatch):
     monkeypatch.setattr(CpuBackend, "load", counting)
     with closing(Contenders(model, threads=1)) as contenders:
         for choice in ("none", draft, [draft, "lookup"]):
-            contenders.llm(draft=choice)
+            contenders.session(draft=choice)
     assert loads == [model, draft]
 
 
 def test_a_contender_generates_what_an_llm_does(shared, model, draft):
     with LLM(model, draft=draft, lookahead=3, verifier="rejection", threads=1) as llm:
         expected = llm.generate("Hello", **OPTIONS)
-    trial = run_trial(shared.llm(draft=draft, lookahead=3, verifier="rejection"), "Hello", **OPTIONS)
+    trial = run_trial(shared.session(draft=draft, lookahead=3, verifier="rejection"), "Hello", **OPTIONS)
     assert (trial.text, trial.token_ids, trial.accepted) == (expected.text, expected.token_ids, expected.stats.accepted)
     assert 0 < trial.corrected <= expected.stats.target_calls
 
@@ -44,18 +44,18 @@ def test_a_contender_generates_what_an_llm_does(shared, model, draft):
 def test_the_checkpoints_sampling_does_not_change_a_workloads(tmp_path):
     folder = write_checkpoint(tmp_path, generation_config={"do_sample": True, "top_k": 1})
     with closing(Contenders(folder, threads=1)) as contenders:
-        assert not contenders.llm(draft="none").sampling_defaults
+        assert not contenders.session(draft="none").sampling_defaults
 
 
 def test_a_trial_reuses_no_prefix_and_counts_only_the_passes_after_the_first_output(shared, model):
-    llm = shared.llm(draft=model, draft_weights="original", lookahead=4)
+    llm = shared.session(draft=model, draft_weights="original", lookahead=4)
     target, copy = shared.models
     for _ in range(2):
         trial = run_trial(llm, "Hello there " * 20, shared.models, **OPTIONS)
         assert (trial.decode_tokens, trial.decode_calls, trial.accepted, trial.corrected) == (20, 4, 20, 0)
         assert trial.passes[target.name] == [[5, 4]]
         assert sum(count for _, count in trial.passes[copy.name]) == 16
-    assert llm.generate("Hello there " * 20, max_tokens=1).stats.cached_tokens == 0
+    assert next(llm.stream("Hello there " * 20, max_tokens=1)).result.stats.cached_tokens == 0
 
 
 def test_everyone_goes_first_in_turn():

@@ -14,7 +14,7 @@ def items_with(*prompts):
 
 
 def endings(llm, items, size, **options):
-    outputs = run_batch(llm, items, llm.tokenize, OPTIONS | options, size)
+    outputs = run_batch(llm._session, items, llm.tokenize, OPTIONS | options, size)
     return {item.line: end for item, output in outputs if (end := getattr(output, "result", output))}
 
 
@@ -28,7 +28,7 @@ def test_short_items_pass_a_long_one(llm):
 
 
 def test_every_pass_serves_a_full_batch(llm, monkeypatch):
-    target, sizes = llm._driver._engine._target, []
+    target, sizes = llm._session.engine.target, []
     forward = target.forward
     monkeypatch.setattr(target, "forward", lambda feeds: sizes.append(len(feeds)) or forward(feeds))
     endings(llm, items_with(*([token] for token in range(10, 30))), size=4, max_tokens=6, use_cache=False)
@@ -54,8 +54,8 @@ def test_a_bad_option_fails_the_run_and_not_each_item(llm):
 
 
 def test_stopping_early_cancels_the_rest(llm):
-    scheduler = llm._driver._engine.scheduler
-    with closing(run_batch(llm, items_with([10], [11]), llm.tokenize, OPTIONS, 2)) as outputs:
+    scheduler = llm._session.engine.scheduler
+    with closing(run_batch(llm._session, items_with([10], [11]), llm.tokenize, OPTIONS, 2)) as outputs:
         next(outputs)
         assert len(scheduler.running) == 2
     assert not scheduler.running

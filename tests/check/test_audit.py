@@ -23,7 +23,9 @@ def fewer_simulations(monkeypatch):
 
 def statuses(model, draft, verifier, samples=1000):
     with LLM(model, draft=draft, lookahead=3, threads=1) as llm:
-        findings = audit(Subject(llm, [draft]), {"it": verifier}, samples=samples, seed=0, progress=lambda *_: None)
+        findings = audit(
+            Subject(llm._session, [draft]), {"it": verifier}, samples=samples, seed=0, progress=lambda *_: None
+        )
         return {finding.check: finding.status for finding in findings}
 
 
@@ -87,8 +89,10 @@ class Rounding:
 @pytest.mark.parametrize(("verifier", "fit"), [(VERIFIERS["coupled"], "pass"), (BIASED["accepts everything"], "fail")])
 def test_a_backend_that_is_not_invariant_fails_only_for_a_bias(model, draft, verifier, fit):
     with LLM(model, draft=draft, lookahead=3, threads=1) as llm:
-        llm._driver._engine._target = Rounding(llm._driver._engine._target)
-        findings = audit(Subject(llm, [draft]), {"it": verifier}, samples=500, seed=0, progress=lambda *_: None)
+        llm._session.engine.target = Rounding(llm._session.engine.target)
+        findings = audit(
+            Subject(llm._session, [draft]), {"it": verifier}, samples=500, seed=0, progress=lambda *_: None
+        )
         found = {finding.check: finding.status for finding in findings}
     assert (found["acceptance"], found["greedy"], found["sequences"]) == ("pass", "warn", fit)
 
@@ -157,7 +161,7 @@ def test_a_mistake_gets_one_line(cli, model, flags, status, message):
 
 def test_remembered_logits_are_the_models_own_and_cost_one_pass(model, monkeypatch):
     with LLM(model, draft="lookup", threads=1) as llm:
-        real, prompt = Subject(llm, ["lookup"]).target, [9, 10, 11]
+        real, prompt = Subject(llm._session, ["lookup"]).target, [9, 10, 11]
 
         def logits(model):
             feed = Feed(model.new_cache(), prompt, [20, 21, 22], [ROOT, ROOT, 1], want=[2, 3, 5])
@@ -171,7 +175,7 @@ def test_remembered_logits_are_the_models_own_and_cost_one_pass(model, monkeypat
 
 def test_the_reference_agrees_with_the_log_probabilities_of_a_prompt(model):
     with LLM(model, draft="lookup", threads=1) as llm:
-        law = continuations(Subject(llm, ["lookup"]).target, [9, 10], length=2, temperature=1.0, top_k=0)
+        law = continuations(Subject(llm._session, ["lookup"]).target, [9, 10], length=2, temperature=1.0, top_k=0)
         scored = llm.generate([9, 10, 40, 50], max_tokens=1, prompt_logprobs=0).prompt_logprobs
     assert sum(law.values()) == pytest.approx(1)
     assert np.log(law[40, 50]) == pytest.approx(scored[2].logprob + scored[3].logprob, abs=1e-4)

@@ -63,7 +63,7 @@ ASKING = {
 @pytest.mark.parametrize("ask", ASKING.values(), ids=ASKING)
 def test_an_empty_reply_to_a_string_is_explained_once(model, caplog, ask):
     with LLM(model, draft="none", threads=1) as llm:
-        ending = {"logit_bias": {min(llm._eos_ids): 99}}
+        ending = {"logit_bias": {min(llm._session.eos_ids): 99}}
         ask(llm, [{"role": "user", "content": "hi"}], **ending)
         ask(llm, "hi", max_tokens=1, logit_bias={70: 99})
         assert "only continued" not in caplog.text

@@ -28,16 +28,19 @@ SEEDED = {"seed": 1, "max_tokens": 12}
 
 
 def started(rig, prompt, choices=1, **options):
-    streams = rig.llm._streams([prompt], SEEDED | options, choices=choices)
-    for stream in streams:
-        stream._start()
-    return streams
+    requests = rig.session.choices(prompt, rig.session.options(SEEDED | options), choices)
+    rig.session.submit(requests)
+    return requests
 
 
-def results(rig, streams):
-    while rig.llm._step():
+def ready(rig, request):
+    return iter(lambda: rig.session.poll(request), None)
+
+
+def results(rig, requests):
+    while rig.session.step():
         pass
-    return [list(iter(stream._poll, None))[-1].result for stream in streams]
+    return [list(ready(rig, request))[-1].result for request in requests]
 
 
 def alone(prompt, **options):
@@ -50,29 +53,28 @@ def prompt_rows(model):
 
 def test_polling_never_steps_and_stepping_says_whether_there_was_work():
     rig, progress = Rig(RULE), []
-    (stream,) = rig.llm._streams([PROMPT], SEEDED, on_prefill=lambda *at: progress.append(at))
-    assert not rig.llm._step()
-    stream._start()
-    stream._start()
-    assert stream._poll() is None and not rig.target.passes
-    assert rig.llm._step() and len(rig.target.passes) == 1
-    assert stream._poll() is None and progress == [(48, 120)]
-    assert output(*results(rig, [stream])) == alone(PROMPT)
-    assert stream._poll() is None
+    request = rig.session.request(PROMPT, rig.session.options(SEEDED))
+    assert not rig.session.step()
+    rig.session.submit([request])
+    assert rig.session.poll(request) is None and not rig.target.passes
+    assert rig.session.step() and len(rig.target.passes) == 1
+    assert rig.session.poll(request, lambda *at: progress.append(at)) is None and progress == [(48, 120)]
+    assert output(*results(rig, [request])) == alone(PROMPT)
+    assert rig.session.poll(request) is None
 
 
 def test_a_bad_request_is_refused_before_it_is_started():
     with pytest.raises(ContextLengthError):
-        Rig(RULE).llm._streams([random_text(2048)], {})
+        started(Rig(RULE), random_text(2048))
 
 
-def test_polling_a_queued_stream_of_a_closed_llm_raises():
+def test_polling_a_queued_request_of_a_closed_llm_raises():
     rig = Rig(RULE)
-    (stream,) = started(rig, PROMPT)
+    (request,) = started(rig, PROMPT)
     rig.llm.close()
-    assert not rig.llm._step() and rig.llm._load().waiting == 0
+    assert not rig.session.step() and rig.session.occupancy().waiting == 0
     with pytest.raises(RequestError, match="closed"):
-        stream._poll()
+        rig.session.poll(request)
 
 
 def test_seeded_choices_differ_and_repeat():
@@ -121,8 +123,8 @@ def test_a_running_request_shares_its_prompt_and_its_output():
 @pytest.mark.parametrize("private", [0, 1])
 def test_use_cache_false_neither_lends_nor_borrows(private):
     rig = Rig(RULE)
-    streams = [started(rig, PROMPT, use_cache=index != private)[0] for index in range(2)]
-    assert [result.stats.cached_tokens for result in results(rig, streams)] == [0, 0]
+    requests = [started(rig, PROMPT, use_cache=index != private)[0] for index in range(2)]
+    assert [result.stats.cached_tokens for result in results(rig, requests)] == [0, 0]
 
 
 @pytest.mark.parametrize("steps", [1, 2])
@@ -130,8 +132,8 @@ def test_followers_carry_on_from_where_a_cancelled_leader_was(steps):
     rig, prompt = Rig(RULE, small(RULE)), random_text(400)
     leader, *followers = (started(rig, prompt)[0] for _ in range(3))
     for _ in range(steps):
-        rig.llm._step()
-    leader.close()
+        rig.session.step()
+    rig.session.cancel([leader])
     assert list(map(output, results(rig, followers))) == [alone(prompt)] * 2
     assert prompt_rows(rig.target) == 400
 
@@ -149,25 +151,26 @@ def test_running_streams_barely_pause_for_a_long_prompt():
     rig, times = Rig(RULE), []
     (running,) = started(rig, PROMPT[:5], max_tokens=500)
     for _ in range(5):
-        next(running)
+        rig.session.step()
+        assert rig.session.poll(running)
     (long,) = started(rig, random_text(600, 1))
-    while long._poll() is None:
-        rig.llm._step()
-        assert running._poll()
+    while rig.session.poll(long) is None:
+        rig.session.step()
+        assert rig.session.poll(running)
         times.append(rig.meter.now)
     assert max(later - earlier for earlier, later in pairwise(times)) < 0.35
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
     rig, read = Rig(RULE), [0]
-    (long,) = rig.llm._streams([random_text(900)], SEEDED, on_prefill=lambda done, total: read.append(done))
-    long._start()
+    (long,) = started(rig, random_text(900))
     for seed in range(1, 5):
         short, *others = (started(rig, random_text(20, 10 * seed + index), max_tokens=1)[0] for index in range(2))
-        rig.llm._step()
-        assert short._poll().result and long._poll() is None
+        rig.session.step()
+        assert rig.session.poll(short).result
+        assert rig.session.poll(long, lambda done, total: read.append(done)) is None
         assert read[-1] >= 24 * seed
-        others.clear()
+        rig.session.cancel(others)
 
 
 @pytest.mark.parametrize("clients", [4, 16])
@@ -177,30 +180,30 @@ def test_drafting_does_not_slow_a_batch_that_stays_full(clients, prompt_length, 
     target, draft = recalling(text), recalling(text, lambda position: position % 4 == 0)
 
     def seconds(*drafts):
-        rig, offsets, streams = Rig(target, *drafts), list(range(2 * clients)), set()
-        while offsets or streams:
-            while offsets and len(streams) < clients:
+        rig, offsets, requests = Rig(target, *drafts), list(range(2 * clients)), set()
+        while offsets or requests:
+            while offsets and len(requests) < clients:
                 start = 50 * (offset := offsets.pop())
                 prompt = text[start : start + prompt_length]
-                streams.update(started(rig, prompt, temperature=0, max_tokens=max_tokens + offset % 7))
-            rig.llm._step()
-            streams = {stream for stream in streams if not any(delta.result for delta in iter(stream._poll, None))}
+                requests.update(started(rig, prompt, temperature=0, max_tokens=max_tokens + offset % 7))
+            rig.session.step()
+            requests = {request for request in requests if not any(delta.result for delta in ready(rig, request))}
         return rig.meter.now
 
     assert seconds() / seconds(small(draft, size=0.08), "lookup") > 0.97
 
 
-def test_the_load_counts_requests_and_memory_without_waiting_for_a_step():
+def test_the_occupancy_counts_requests_and_memory_without_waiting_for_a_step():
     rig, loads = Rig(RULE, cache_bytes=100_000), []
-    streams = [started(rig, random_text(10, seed), max_tokens=400)[0] for seed in range(5)]
+    requests = [started(rig, random_text(10, seed), max_tokens=400)[0] for seed in range(5)]
 
     def look_from_elsewhere():
-        looking = threading.Thread(target=lambda: loads.append(rig.llm._load()))
+        looking = threading.Thread(target=lambda: loads.append(rig.session.occupancy()))
         looking.start()
         looking.join(10)
 
     rig.target.before_pass = look_from_elsewhere
-    rig.llm._step()
+    rig.session.step()
     (busy,) = loads
     assert (busy.running, busy.waiting, busy.prefix_bytes, busy.cache_budget, busy.max_running) == (
         3,
@@ -211,10 +214,10 @@ def test_the_load_counts_requests_and_memory_without_waiting_for_a_step():
     )
     assert sum(cache.bytes for cache in rig.meter.caches) <= busy.cache_bytes < 100_000
 
-    streams.pop().close()
-    assert rig.llm._load().waiting == len(rig.engine.scheduler.waiting) == 1
-    streams.clear()
-    idle = rig.llm._load()
+    rig.session.cancel([requests.pop()])
+    assert rig.session.occupancy().waiting == len(rig.engine.scheduler.waiting) == 1
+    rig.session.cancel(requests)
+    idle = rig.session.occupancy()
     assert (idle.running, idle.waiting, idle.cache_bytes) == (0, 0, 0)
     assert idle.prefix_bytes == sum(cache.bytes for cache in rig.meter.caches) > 0
 
@@ -239,10 +242,10 @@ def test_a_fault_in_one_requests_own_work_spares_the_others(monkeypatch, place, 
         return original(*arguments)
 
     monkeypatch.setattr(place, faulty)
-    streams, outputs, errors = [started(rig, PROMPT)[0] for _ in range(3)], [], []
-    for stream in streams:
+    requests, outputs, errors = [started(rig, PROMPT)[0] for _ in range(3)], [], []
+    for request in requests:
         try:
-            outputs += map(output, results(rig, [stream]))
+            outputs += map(output, results(rig, [request]))
         except GenerationError as error:
             errors.append(type(error.__cause__))
     assert (outputs, errors) == ([expected] * 2, [ZeroDivisionError])

@@ -117,7 +117,7 @@ def test_closing_stops_other_threads_whether_running_or_queued():
 def test_closing_frees_the_models(checkpoint):
     llm = LLM(checkpoint(), draft="self", threads=1)
     llm.generate(PROMPT, max_tokens=4)
-    model = weakref.ref(llm._driver._engine._target)
+    model = weakref.ref(llm._session.engine.target)
     gc.disable()
     try:
         llm.close()

@@ -107,7 +107,7 @@ def test_output_never_changes(checkpoint, monkeypatch):
                 max_context=CONTEXT,
                 cache_bytes=one_cache * (1 + len(MODEL_DRAFTS.keys() & drafts)) or None,
             )
-        scheduler = llm._driver._engine.scheduler
+        scheduler = llm._session.engine.scheduler
         release = scheduler.release
 
         def watched_release(request, *, keep):

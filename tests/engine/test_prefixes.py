@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripted import Rig, babbling, ids, output, random_text, reciting, small, tokenizer
+from tests.support.scripted import Rig, babbling, ids, output, random_text, reciting, small
 
 RULE = babbling()
 PROMPT = random_text(100)
@@ -35,7 +35,7 @@ def test_a_second_chat_turn_starts_in_a_tenth_of_the_time():
     answer = "It is a list of numbers."
     first = [{"role": "user", "content": " ".join(map(str, range(280)))}]
     second = [*first, {"role": "assistant", "content": answer}, {"role": "user", "content": "Why?"}]
-    first_ids = tokenizer().encode_chat(first)
+    first_ids = Rig(babbling()).llm.tokenize(first)
     rule = reciting(first_ids + ids(answer))
     rig = Rig(rule, small(rule), "lookup")
     assert rig.greedy(first).text == answer

@@ -103,8 +103,8 @@ def test_the_exact_law_is_the_masked_targets(verifier, lookahead, monkeypatch):
 def test_coupled_trees_fit_the_masked_target():
     rig = Rig(ScriptedModel(TARGET, free_rows=4000), small(DRAFT, size=0.001, free_rows=4000), "lookup")
     rig.llm.generate(START, max_tokens=0)
-    streams = rig.llm._streams([START], {"regex": PATTERN, "seed": 1}, choices=300)
-    samples, law = [tuple(list(stream)[-1].result.token_ids) for stream in streams], masked_law()
+    requests = rig.session.choices(START, rig.session.options({"regex": PATTERN, "seed": 1}), 300)
+    samples, law = [tuple(rig.session.run([request])[0][-1].result.token_ids) for request in requests], masked_law()
 
     assert any(len(set(feed.parents)) < len(feed.parents) for feeds in rig.target.passes for feed in feeds)
     assert fit(samples, law) > 0.001
@@ -191,8 +191,9 @@ def test_a_schema_may_choose_its_own_layout():
 
 def test_a_lark_grammar_wraps_a_schema():
     lark = f'start: "<call>" %json {json.dumps(PERSON)} "</call>"'
-    (stream,) = Rig(RULE).llm._streams([PROMPT], {"seed": 1}, lark=lark)
-    assert_person(re.fullmatch("<call>(.*)</call>", list(stream)[-1].result.text, re.DOTALL)[1])
+    session = Rig(RULE).session
+    (deltas,) = session.run([session.request(PROMPT, session.options({"seed": 1}, lark))])
+    assert_person(re.fullmatch("<call>(.*)</call>", deltas[-1].result.text, re.DOTALL)[1])
 
 
 def test_a_native_model_with_padded_embeddings(checkpoint):

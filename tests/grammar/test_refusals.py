@@ -18,7 +18,7 @@ def rig():
 
 def refusal(rig, options, lark=None):
     with pytest.raises(RequestError) as caught:
-        rig.llm._streams([[5]], options, lark=lark)
+        rig.session.options(options, lark)
     message = str(caught.value)
     assert "\n" not in message and len(message) < 250
     return message

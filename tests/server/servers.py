@@ -132,7 +132,9 @@ class Command(Endpoint):
 @contextmanager
 def serving(llm, **settings):
     """A server in this process. Its `stop` does what a signal does, and `stopped` is set once it has ended."""
-    server = Server(llm, Settings(**{"names": ("tiny",), "max_queue": 256, "drain_seconds": PATIENCE, **settings}))
+    server = Server(
+        llm._session, Settings(**{"names": ("tiny",), "max_queue": 256, "drain_seconds": PATIENCE, **settings})
+    )
     loop, stopped = asyncio.new_event_loop(), threading.Event()
 
     def run():

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
 import openai
 import pytest
@@ -13,8 +14,8 @@ from foredraft.server.bodies import MAX_BODY_BYTES, MAX_BRACKETS, MAX_DEPTH
 from foredraft.server.chat import chat_exchange
 from foredraft.server.completions import completion_exchange
 from foredraft.server.errors import api_error
-from foredraft.server.model import ServedModel
 from foredraft.server.schemas import MAX_N, MAX_SCHEMA_DEPTH, ChatFields, CompletionFields, parse
+from foredraft.server.tools import CallFormat
 from tests.server.servers import CHAT, COMPLETIONS, HELLO
 from tests.server.templates import CLOCK, TOOLS, WEATHER
 
@@ -191,7 +192,11 @@ _TURNS = [
     {"role": "tool", "content": "noon", "tool_call_id": "1"},
 ]
 _ROUTES = [
-    (ChatFields, chat_exchange, _COMMON | {"messages": _TURNS, "tools": TOOLS, "tool_choice": WEATHER}),
+    (
+        ChatFields,
+        partial(chat_exchange, call_format=CallFormat.HERMES),
+        _COMMON | {"messages": _TURNS, "tools": TOOLS, "tool_choice": WEATHER},
+    ),
     (CompletionFields, completion_exchange, _COMMON | {"prompt": [[5, 6], "x"], "echo": True, "logprobs": 1}),
 ]
 
@@ -204,7 +209,7 @@ def places(value):
 
 @pytest.fixture(scope="module")
 def served(llm):
-    return ServedModel(llm)
+    return llm._session
 
 
 @pytest.mark.parametrize(("kind", "prepare", "valid"), _ROUTES, ids=["chat", "completions"])

@@ -100,7 +100,7 @@ def test_the_choices_of_a_request_share_what_is_slow_to_prepare():
     fields = {"prompt": ["One", "Two"], "n": 3, "regex": "[a-z]{9}", "prediction": {"content": "abcdefghi"}}
     with (
         serving(llm) as server,
-        mock.patch.object(llm._grammars, "compile", wraps=llm._grammars.compile) as compiled,
+        mock.patch.object(llm._session._grammars, "compile", wraps=llm._session._grammars.compile) as compiled,
         mock.patch("foredraft.drafters.lookup.SuffixAutomaton", wraps=SuffixAutomaton) as indexed,
     ):
         assert len(strict_json(server.fetch(COMPLETIONS, fields).text)["choices"]) == 6

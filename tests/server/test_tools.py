@@ -4,8 +4,7 @@ from contextlib import ExitStack
 import pytest
 import tokenizers
 
-from foredraft.server.model import ServedModel
-from foredraft.server.tools import CallFormat
+from foredraft.server.tools import CallFormat, detect_format
 from foredraft.text import Tokenizer
 from tests.server.servers import HELLO, Parrot, serving
 from tests.server.templates import CITIES, CLOCK, HERMES, LLAMA3, TOOLS, WEATHER
@@ -55,7 +54,7 @@ def ask(parrot, reply, **fields):
 
 
 def test_the_format_is_found_from_the_template(parrots):
-    formats = [ServedModel(parrots[kind].llm).call_format for kind in ("hermes", "llama3", "prompted")]
+    formats = [detect_format(parrots[kind].tokenizer) for kind in ("hermes", "llama3", "prompted")]
     assert formats == [CallFormat.HERMES, CallFormat.LLAMA3, CallFormat.PROMPTED]
 
 

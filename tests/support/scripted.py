@@ -20,7 +20,7 @@ from foredraft.drafters import (
     TranslatedVocabulary,
     UserSource,
 )
-from foredraft.loading import Loaded, assemble
+from foredraft.loading import assemble
 from foredraft.text import Tokenizer
 from tests.support.checkpoints import TOKENIZER_SIZE, write_checkpoint
 
@@ -220,7 +220,7 @@ class Proposer:
 
 
 class Rig:
-    """An LLM over scripted models. A draft is a scripted model, "lookup" or a user's drafter."""
+    """An LLM and its session over scripted models. A draft is a scripted model, "lookup" or a user's drafter."""
 
     def __init__(self, target, *drafts, eos_ids=(EOS,), **arguments):
         self.target = target if isinstance(target, ScriptedModel) else ScriptedModel(target)
@@ -229,11 +229,12 @@ class Rig:
         self.sources = [self._source(draft, shared) for draft in drafts]
 
         def load(name, settings):
-            self.engine, context = assemble(shared, [*self.sources, PredictionSource()], settings)
-            return Loaded(self.engine, tokenizer(), self.target.vocab_size, context, frozenset(eos_ids), {})
+            return assemble(shared, [*self.sources, PredictionSource()], tokenizer(), settings, frozenset(eos_ids))
 
         with mock.patch("foredraft.llm.load", load):
             self.llm = LLM("scripted", **arguments)
+        self.session = self.llm._session
+        self.engine = self.session.engine
 
     def greedy(self, prompt, **options):
         return self.llm.generate(prompt, temperature=0, **options)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 import pytest
 
 from foredraft.errors import ModelError, RequestError
+from foredraft.text.prompts import prompt_ids
 from tests.text.builders import BOS, load, reference, write
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -34,6 +35,10 @@ TEMPLATES = {
 }
 
 
+def chat_ids(tokenizer, messages):
+    return prompt_ids(messages, None, tokenizer, tokenizer.vocab_size, 10_000)
+
+
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_rendering_equals_transformers(tmp_path, template):
     folder = write(tmp_path, chat_template=template, image_token="<unk>")
@@ -55,7 +60,7 @@ def test_a_checkpoints_own_template_or_its_absence(tokenizer, reference):
         return
     for messages in (HELLO, MESSAGES):
         expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert tokenizer.encode_chat(messages) == expected
+        assert chat_ids(tokenizer, messages) == expected
 
 
 def test_strftime_now(tmp_path):
@@ -67,7 +72,7 @@ def test_strftime_now(tmp_path):
 def test_one_bos(tmp_path):
     tokenizer = load(write(tmp_path, chat_template=SIMPLE))
     assert tokenizer.encode(tokenizer.render_chat(HELLO)).count(BOS) == 2
-    assert tokenizer.encode_chat(HELLO).count(BOS) == 1
+    assert chat_ids(tokenizer, HELLO).count(BOS) == 1
 
 
 def test_where_the_template_comes_from(tmp_path):
@@ -127,7 +132,8 @@ def test_a_template_that_knows_the_developer_role_gets_it(tmp_path):
 )
 def test_bad_requests(tmp_path, messages, kwargs, expected):
     with pytest.raises(RequestError, match=expected):
-        load(write(tmp_path, chat_template=SIMPLE)).encode_chat(messages, kwargs)
+        tokenizer = load(write(tmp_path, chat_template=SIMPLE))
+        tokenizer.encode(tokenizer.render_chat(messages, kwargs))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint
 from foredraft.core import Array, Feed, Model
 from foredraft.drafters import Target
-from foredraft.llm import LLM
+from foredraft.engine.session import Session
 from foredraft.loading import Settings
 from foredraft.loading.assembly import load_target, start
 from foredraft.loading.drafts import place_named_drafts
@@ -49,11 +48,9 @@ class _SharingBackends(Backends):
         super().__init__(settings)
         self.loaded: dict[str, Deployment] = {}
 
-    def under(self, settings: Settings) -> _SharingBackends:
-        """The same models and threads, with other drafting arguments."""
-        shared = copy.copy(self)
-        shared._settings = settings
-        return shared
+    def use(self, settings: Settings) -> None:
+        """Change the drafting arguments for the models that are loaded next."""
+        self._settings = settings
 
     def load(self, placement: Placement) -> Deployment:
         assert isinstance(placement.origin, Checkpoint)
@@ -67,7 +64,7 @@ class _SharingBackends(Backends):
 
 
 class Contenders:
-    """Makes LLMs that share their weights and threads and nothing else. `arguments` are those of `LLM`."""
+    """Makes sessions that share their weights and threads and nothing else. `arguments` are those of `LLM`."""
 
     def __init__(self, model: ModelName, **arguments: Any) -> None:
         settings = Settings(**arguments)
@@ -88,19 +85,17 @@ class Contenders:
         """The draft model that `auto` would choose, if there is one."""
         return self._loader.sibling()
 
-    def llm(self, **changes: Any) -> LLM:
-        """An LLM with other drafting arguments, which has learnt nothing yet.
+    def session(self, **changes: Any) -> Session:
+        """A session with other drafting arguments, which has learnt nothing yet.
 
         It ignores the checkpoint's sampling defaults, so that a workload is sampled the same way on every model.
         """
         settings, target = dataclasses.replace(self._loader.settings, **changes), Target(self._loader.target.model)
-        backends = self._backends.under(settings)
-        named = place_named_drafts(settings, backends, self._loader.placement)
-        loader = dataclasses.replace(self._loader, settings=settings, backends=backends, target=target, named=named)
-        llm = LLM.__new__(LLM)
-        llm._adopt(dataclasses.replace(start(loader), sampling_defaults={}), settings)
-        return self._opened.enter_context(llm)
+        self._backends.use(settings)
+        named = place_named_drafts(settings, self._backends, self._loader.placement)
+        loader = dataclasses.replace(self._loader, settings=settings, target=target, named=named)
+        return self._opened.enter_context(start(loader, sampling_defaults=False))
 
     def close(self) -> None:
-        """Close every LLM that was made."""
+        """Close every session that was made."""
         self._opened.close()

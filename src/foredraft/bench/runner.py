@@ -46,7 +46,7 @@ class Run:
     def __init__(self, plan: Plan, shared: Contenders) -> None:
         self._plan = plan
         self._contenders = _line_up(plan, shared)
-        self._llms = {draft: shared.llm(draft=draft) for draft in dict.fromkeys(c.draft for c in self._contenders)}
+        self._llms = {draft: shared.session(draft=draft) for draft in dict.fromkeys(c.draft for c in self._contenders)}
         self._models = shared.models
         self._hardware = describe_hardware(shared.instruction_set, shared.threads)
         self._chat = self._llms[PLAIN.draft].has_chat_template and not plan.raw

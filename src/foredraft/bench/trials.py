@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from foredraft.bench.contenders import CountedModel
-from foredraft.llm import LLM
-from foredraft.prompts import Prompt
+from foredraft.engine.session import Session
+from foredraft.text.prompts import Prompt
 
 T = TypeVar("T")
 
@@ -40,9 +40,9 @@ class Trial:
         return self.first_token_seconds + self.decode_seconds, len(self.token_ids)
 
 
-def run_trial(llm: LLM, prompt: Prompt, models: Sequence[CountedModel] = (), **options: Any) -> Trial:
+def run_trial(session: Session, prompt: Prompt, models: Sequence[CountedModel] = (), **options: Any) -> Trial:
     """Generate with nothing cached, counting the passes of `models`."""
-    with closing(llm.stream(llm.tokenize(prompt), use_cache=False, **options)) as stream:
+    with closing(session.stream(prompt, use_cache=False, **options)) as stream:
         deltas = [next(stream)]
         for model in models:  # the engine runs only while it is asked for output, so no later pass is lost
             model.passes.clear()

@@ -10,9 +10,9 @@ from itertools import zip_longest
 from typing import Any
 
 from foredraft.check.findings import Finding, Progress
-from foredraft.check.subject import DraftModel, Subject, guesses_judged
+from foredraft.check.subject import DraftModel, Subject, guesses_judged, run_jobs
 from foredraft.drafters import Target
-from foredraft.engine.driver import Driver
+from foredraft.engine.session import Session
 from foredraft.results import Delta, TokenLogprob
 from foredraft.sampling import VERIFIERS, Verifier
 
@@ -44,15 +44,15 @@ class Replies:
         for done, mode in enumerate(_MODES):
             progress("Plain decoding", done, len(_MODES))
             options = self._options(mode, lookahead=0, use_cache=False)
-            self._plain[mode] = subject.run(subject.driver, VERIFIERS["coupled"], self._jobs, options)
+            self._plain[mode] = run_jobs(subject.session, VERIFIERS["coupled"], self._jobs, options)
 
     def acceptance(self, draft: DraftModel | None) -> Finding:
         """How often one draft is right when it has to guess at every position. None stands for lookup."""
         name = draft.name if draft else "lookup"
-        driver = self._subject.driver_for(self._target, [draft] if draft else [], lookup=draft is None)
+        session = self._subject.session_with(self._target, [draft] if draft else [], lookup=draft is None)
         rates = {}
         for mode in _MODES:
-            runs = self._run(f"Trying {name}", driver, VERIFIERS["coupled"], mode, lookahead=_LOOKAHEAD)
+            runs = self._run(f"Trying {name}", session, VERIFIERS["coupled"], mode, lookahead=_LOOKAHEAD)
             if self._subject.is_invariant and (difference := self._difference(mode, runs)):
                 return Finding("acceptance", name, "fail", f"its {mode} text is not plain decoding's: {difference}")
             kept, replaced = guesses_judged(runs)
@@ -66,13 +66,13 @@ class Replies:
         return Finding("acceptance", name, "pass", detail, rates)
 
     def equality(self, name: str, verifier: Verifier) -> Iterator[Finding]:
-        """With the LLM as it was loaded, and again with a fixed lookahead if that made few guesses."""
+        """With the session as it was loaded, and again with a fixed lookahead if that made few guesses."""
         for mode in _MODES if verifier.coupled else ["greedy"]:
-            title, driver = f"Comparing {mode} text, {name}", self._subject.driver
-            runs = self._run(title, driver, verifier, mode)
+            title, session = f"Comparing {mode} text, {name}", self._subject.session
+            runs = self._run(title, session, verifier, mode)
             difference = self._difference(mode, runs)
             if not difference and min(guesses_judged(runs)) < _ENOUGH_GUESSES:
-                runs = self._run(title, driver, verifier, mode, lookahead=_LOOKAHEAD)
+                runs = self._run(title, session, verifier, mode, lookahead=_LOOKAHEAD)
                 difference = self._difference(mode, runs)
             tokens, (kept, replaced) = sum(len(_tokens(rounds)) for rounds in runs), guesses_judged(runs)
             figures: dict[str, float] = {"tokens": tokens, "kept": kept, "replaced": replaced}
@@ -85,11 +85,11 @@ class Replies:
                 detail = f"{tokens} tokens equal plain decoding's (guesses: {kept} kept, {replaced} replaced)"
                 yield Finding(mode, name, "pass" if kept + replaced else "warn", detail, figures)
 
-    def _run(self, title: str, driver: Driver, verifier: Verifier, mode: str, **more: Any) -> list[list[Delta]]:
+    def _run(self, title: str, session: Session, verifier: Verifier, mode: str, **more: Any) -> list[list[Delta]]:
         runs = []
         for done, job in enumerate(self._jobs):
             self._progress(title, done, len(self._jobs))
-            runs += self._subject.run(driver, verifier, [job], self._options(mode, **more))
+            runs += run_jobs(session, verifier, [job], self._options(mode, **more))
         return runs
 
     def _options(self, mode: str, **more: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from foredraft.check.findings import Finding, Progress, Status
 from foredraft.check.reference import continuations
 from foredraft.check.remembered import EveryPrefix, Remembered
 from foredraft.check.statistics import FitTest
-from foredraft.check.subject import Subject, guesses_judged
+from foredraft.check.subject import Subject, guesses_judged, run_jobs
 from foredraft.drafters import Target
 from foredraft.results import Delta
 from foredraft.sampling import Verifier
@@ -67,14 +67,14 @@ class Fit:
         subject, case = self._subject, self._case
         # A clock that only counts makes the run depend on the seed alone.
         target = Target(self._target, itertools.count(0.0, 1e-3).__next__, prefixes=EveryPrefix())
-        driver = subject.driver_for(target, self._drafts, lookup=subject.has_lookup)
+        session = subject.session_with(target, self._drafts, lookup=subject.has_lookup)
         sampling = {"temperature": case.temperature, "top_k": case.top_k, "ignore_eos": True}
         options = {**sampling, "max_tokens": case.length, "lookahead": case.lookahead}
         jobs = [(self._prompt, seed) for seed in self._rng.integers(2**63, size=self._samples).tolist()]
         tally = _Tally(case.tested)
         for start in range(0, len(jobs), _BATCH):
             progress(f"Sampling {case.name}, {name}", start, len(jobs))
-            tally.add(subject.run(driver, verifier, jobs[start : start + _BATCH], options))
+            tally.add(run_jobs(session, verifier, jobs[start : start + _BATCH], options))
         return _judged(case.name, name, self._test, tally, level)
 
 

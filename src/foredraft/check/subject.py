@@ -1,8 +1,9 @@
-"""The parts of a loaded LLM, and engines made of them. No other module of the audit looks inside an LLM."""
+"""What an audit examines: the models of a session, and further sessions over those same models."""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,11 @@ from foredraft.backends.cpu.model import NativeModel
 from foredraft.core import Model
 from foredraft.drafters import LookupSource, ModelSource, SelfSource, Source, Target
 from foredraft.drafters.vocabulary import Vocabulary
-from foredraft.engine.driver import Driver
-from foredraft.engine.request import Request
-from foredraft.engine.stream import Stream
-from foredraft.llm import LLM
+from foredraft.engine.session import Session
 from foredraft.loading import Settings, assemble
 from foredraft.results import Delta
 from foredraft.sampling import SamplingParams, Verifier
+from foredraft.text.prompts import prompt_ids
 
 _LONGEST_TEXT = 512
 
@@ -34,57 +33,49 @@ class DraftModel:
 
 
 class Subject:
-    """`drafts` is what the LLM was loaded with, and serves to name its draft models."""
+    """A session under audit. `drafts` is the argument that it was loaded with, which gives its draft models' names."""
 
-    def __init__(self, llm: LLM, drafts: Sequence[str]) -> None:
-        engine = llm._driver._engine
-        assert engine is not None
-        sources = engine._drafter._sources
+    def __init__(self, session: Session, drafts: Sequence[str]) -> None:
+        sources = session.engine.drafter.sources
         models = [source for source in sources if isinstance(source, ModelSource)]
         names = [name for name in dict.fromkeys(drafts) if name not in ("lookup", "none")]
         if len(names) > len(models):
             names.remove("auto")  # it found no model
-        self._llm = llm
-        self._context = min(llm.max_context, _LONGEST_TEXT)
-        self.driver = llm._driver
-        self.target: Model = engine._target
+        self.session = session
+        self._context = min(session.max_context, _LONGEST_TEXT)
+        self.target: Model = session.engine.target
         self.is_invariant = isinstance(self.target, NativeModel)
         """Whether a position's logits are the same bits in any pass."""
-        self.max_context = llm.max_context
+        self.max_context = session.max_context
         self.has_lookup = any(type(source) is LookupSource for source in sources)
         self.drafts = [
-            DraftModel(name, source._model, source._vocabulary, isinstance(source, SelfSource))
+            DraftModel(name, source.model, source.vocabulary, isinstance(source, SelfSource))
             for name, source in zip(names, models, strict=True)
         ]
 
     def prompt(self, text: str, *, as_message: bool) -> list[int]:
-        """Its tokens, less the first few if that is what it takes to leave half the context free."""
-        tokenizer = self._llm._tokenizer
-        if as_message and tokenizer.has_chat_template:
-            ids = tokenizer.encode_chat([{"role": "user", "content": text}])
-        else:
-            ids = tokenizer.encode(text)
-        return self._llm.tokenize(ids[-(self._context // 2) :])
+        """The text's token ids, cut from the front so that they leave half the context free."""
+        session = self.session
+        prompt = [{"role": "user", "content": text}] if as_message and session.has_chat_template else text
+        return prompt_ids(prompt, None, session.tokenizer, session.vocab_size, sys.maxsize)[-(self._context // 2) :]
 
-    def driver_for(self, target: Target, drafts: Sequence[DraftModel], *, lookup: bool) -> Driver:
+    def session_with(self, target: Target, drafts: Sequence[DraftModel], *, lookup: bool) -> Session:
         sources = [draft.source(target) for draft in drafts] + ([LookupSource()] if lookup else [])
-        return Driver(assemble(target, sources, Settings(max_context=self._context))[0])
+        settings = Settings(max_context=self._context)
+        return assemble(target, sources, self.session.tokenizer, settings, self.session.eos_ids)
 
-    def run(
-        self, driver: Driver, verifier: Verifier, jobs: Sequence[tuple[list[int], int]], options: Mapping[str, Any]
-    ) -> list[list[Delta]]:
-        """The rounds of each prompt with its seed, as one batch. The checkpoint's sampling defaults play no part."""
-        llm = self._llm
-        neutral = dataclasses.asdict(SamplingParams())
-        shared = llm._options({name: neutral[name] for name in llm.sampling_defaults} | dict(options))
-        requests = []
-        for prompt, seed in jobs:
-            own = dataclasses.replace(
-                shared, verifier=verifier, sampling=dataclasses.replace(shared.sampling, seed=seed)
-            )
-            requests.append(Request(prompt, own, llm._tokenizer, llm._vocab_size, self._context))
-        with driver.running(requests):
-            return [list(Stream(driver, request, submitted=True)) for request in requests]
+
+def run_jobs(
+    session: Session, verifier: Verifier, jobs: Sequence[tuple[list[int], int]], keywords: Mapping[str, Any]
+) -> list[list[Delta]]:
+    """Run each prompt with its seed, as one batch. The checkpoint's sampling defaults play no part."""
+    neutral = dataclasses.asdict(SamplingParams())
+    shared = session.options({name: neutral[name] for name in session.sampling_defaults} | dict(keywords))
+    requests = []
+    for prompt, seed in jobs:
+        sampling = dataclasses.replace(shared.sampling, seed=seed)
+        requests.append(session.request(prompt, dataclasses.replace(shared, verifier=verifier, sampling=sampling)))
+    return session.run(requests)
 
 
 def guesses_judged(runs: Sequence[Sequence[Delta]]) -> tuple[int, int]:

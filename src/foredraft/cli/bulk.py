@@ -25,7 +25,7 @@ from foredraft.files.records import MAX_BYTES, Record, is_chat, parse_records, r
 from foredraft.results import Result
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.engine.session import Session
 
 DEFAULT_BATCH_SIZE = 16
 
@@ -58,10 +58,10 @@ def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, 
 
     with closing(Ledger(output, items, settings)) as ledger, closing(_Tally(items, ledger)) as tally:
         if todo := [item for item in items if not item.error and not ledger.has(item)]:
-            with model.load() as llm, interruptible():
-                keywords = with_fallback_temperature(keywords, llm)
-                tokenize = _tokenizer(llm, system, prompting.raw, template_kwargs)
-                _run(llm, todo, tokenize, keywords, flags.batch_size or DEFAULT_BATCH_SIZE, ledger, tally)
+            with model.load() as session, interruptible():
+                keywords = with_fallback_temperature(keywords, session)
+                tokenize = _tokenizer(session, system, prompting.raw, template_kwargs)
+                _run(session, todo, tokenize, keywords, flags.batch_size or DEFAULT_BATCH_SIZE, ledger, tally)
         ledger.finish()
     note(f"Wrote {output}: {tally.summary()}")
     if tally.failed:
@@ -69,7 +69,7 @@ def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, 
 
 
 def _run(
-    llm: "LLM",
+    session: "Session",
     todo: Sequence[Item],
     tokenize: Callable[[Any], list[int]],
     keywords: dict[str, Any],
@@ -79,7 +79,7 @@ def _run(
 ) -> None:
     tally.start()
     try:
-        with closing(run_batch(llm, todo, tokenize, keywords, size)) as outputs:
+        with closing(run_batch(session, todo, tokenize, keywords, size)) as outputs:
             for item, output in outputs:
                 if isinstance(output, ForedraftError):
                     item.error = str(output)
@@ -121,9 +121,9 @@ def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokenizer(
-    llm: "LLM", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
+    session: "Session", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
 ) -> Callable[[Any], list[int]]:
-    conversation = Conversation(llm, system, raw, template_kwargs)
+    conversation = Conversation(session, system, raw, template_kwargs)
 
     def tokenize(prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -135,7 +135,7 @@ def _tokenizer(
                 raise RequestError("chat messages need the chat template; drop --raw, or give a string")
             if system is not None and prompt[0].get("role") not in ("system", "developer"):
                 prompt = [{"role": "system", "content": system}, *prompt]
-        return llm.tokenize(prompt, chat_template_kwargs=template_kwargs)
+        return session.tokenize(prompt, chat_template_kwargs=template_kwargs)
 
     return tokenize
 

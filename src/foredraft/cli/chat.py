@@ -10,7 +10,7 @@ import typer
 
 from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags
 from foredraft.cli.inputs import argument_text, read_stdin_lines
-from foredraft.cli.session import open_session
+from foredraft.cli.responder import open_responder
 from foredraft.cli.terminal import is_terminal, note, report_error, write_stderr
 from foredraft.errors import ContextLengthError, RequestError
 
@@ -22,18 +22,18 @@ def chat(*, prompting: PromptFlags, output: OutputFlags, model: ModelFlags, samp
     """Hold a conversation, one message a line."""
     typed = is_terminal(sys.stdin)
     refused = False
-    with open_session(model, sampling, prompting, output) as session:
+    with open_responder(model, sampling, prompting, output) as responder:
         for line in _typed_lines() if typed else read_stdin_lines():
             if line.strip() == "/exit":
                 break
             if line.strip() == "/clear":
-                session.conversation.turns.clear()
+                responder.conversation.turns.clear()
                 note("The conversation is cleared.")
             elif typed and re.fullmatch("/[a-z]+|/[?]", line.strip()):
                 note(_HELP)
             elif line.strip():
                 try:
-                    session.answer(line, end="\n")
+                    responder.answer(line, end="\n")
                 except ContextLengthError as error:
                     report_error(str(error))
                     refused = True

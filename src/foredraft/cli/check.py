@@ -43,8 +43,8 @@ def check(
     verifiers = {name: verifier for name, verifier in VERIFIERS.items() if model.verifier in ("auto", name)}
     stdout = Output()
     findings: list[Finding] = []
-    with model.load() as llm, interruptible(), closing(Meter()) as meter:
-        for finding in audit(Subject(llm, drafts), verifiers, samples=samples, seed=seed, progress=meter.update):
+    with model.load() as session, interruptible(), closing(Meter()) as meter:
+        for finding in audit(Subject(session, drafts), verifiers, samples=samples, seed=seed, progress=meter.update):
             meter.close()
             if not as_json:
                 _show(finding, findings[-1] if findings else None, stdout)

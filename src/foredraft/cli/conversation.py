@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from foredraft.errors import ContextLengthError
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.engine.session import Session
 
 logger = logging.getLogger("foredraft")
 
@@ -19,12 +19,14 @@ _USUAL_REPLY_TOKENS = 1024
 class Conversation:
     """Without a chat template it is one running text, which each message extends and each reply continues."""
 
-    def __init__(self, llm: "LLM", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None) -> None:
-        if not raw and not llm.has_chat_template:
+    def __init__(
+        self, session: "Session", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
+    ) -> None:
+        if not raw and not session.has_chat_template:
             logger.info("The model has no chat template, so it continues the text as it is (--raw).")
-        self._llm = llm
+        self._session = session
         self._system = system
-        self._raw = raw or not llm.has_chat_template
+        self._raw = raw or not session.has_chat_template
         self._template_kwargs = template_kwargs
         self.turns: list[tuple[str, str]] = []
         """Each message with its reply, oldest first."""
@@ -32,7 +34,7 @@ class Conversation:
     def prompt_for(self, message: str, max_tokens: int | None) -> list[int]:
         """Drops the oldest turns until there is room for a reply. A message that cannot fit at all drops none."""
         alone = self._tokenize([], message)
-        context = self._llm.max_context
+        context = self._session.max_context
         room = min(_USUAL_REPLY_TOKENS, context // 4) if max_tokens is None else min(max_tokens, context // 2)
 
         def fits(dropped: int) -> bool:
@@ -50,10 +52,10 @@ class Conversation:
     def _tokenize(self, turns: Sequence[tuple[str, str]], message: str) -> list[int]:
         if self._raw:
             opening = f"{self._system}\n\n" if self._system else ""
-            return self._llm.tokenize(opening + "".join(f"{said}{reply}\n" for said, reply in turns) + message)
+            return self._session.tokenize(opening + "".join(f"{said}{reply}\n" for said, reply in turns) + message)
         # An empty system message still counts: it replaces the one that many templates would add.
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
         for said, reply in turns:
             messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
         messages.append({"role": "user", "content": message})
-        return self._llm.tokenize(messages, chat_template_kwargs=self._template_kwargs)
+        return self._session.tokenize(messages, chat_template_kwargs=self._template_kwargs)

@@ -15,7 +15,7 @@ from foredraft.cli import values
 from foredraft.cli.inputs import argument_text, read_file
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.engine.session import Session
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FALLBACK_TEMPERATURE = 0.7
@@ -33,7 +33,7 @@ _output = functools.partial(_option, "Output")
 
 @dataclass(frozen=True)
 class ModelFlags:
-    """The arguments of `LLM`, which checks them."""
+    """The arguments of `LLM`. They are checked when the model is loaded."""
 
     model: Annotated[str, _model("MODEL", "A Hub id or a folder.", "--model", "-m")] = DEFAULT_MODEL
     draft: Annotated[
@@ -61,15 +61,15 @@ class ModelFlags:
         if (self.tensor_parallel or 1) > 1 and machine.job().rank:
             self.load()
 
-    def load(self) -> "LLM":
+    def load(self) -> "Session":
         drafts = self.draft or ["none" if values.lookahead(self.lookahead) == 0 else "auto"]
         arguments: dict[str, Any] = dataclasses.asdict(self) | {
             "draft": drafts[0] if len(drafts) == 1 else drafts,
             "lookahead": values.lookahead(self.lookahead),
         }
-        from foredraft.llm import LLM  # numpy and the kernels would slow --help down
+        from foredraft.loading import Settings, load  # numpy and the kernels would slow --help down
 
-        return LLM(**arguments)
+        return load(arguments.pop("model"), Settings(**arguments))
 
 
 @dataclass(frozen=True)
@@ -131,8 +131,8 @@ def _text_or_file(flag: str, text: str | None, path: Path | None) -> str | None:
     return read_file(path)
 
 
-def with_fallback_temperature(keywords: dict[str, Any], llm: "LLM") -> dict[str, Any]:
-    return keywords if "temperature" in llm.sampling_defaults else {"temperature": FALLBACK_TEMPERATURE} | keywords
+def with_fallback_temperature(keywords: dict[str, Any], session: "Session") -> dict[str, Any]:
+    return keywords if "temperature" in session.sampling_defaults else {"temperature": FALLBACK_TEMPERATURE} | keywords
 
 
 @dataclass(frozen=True)

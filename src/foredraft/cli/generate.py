@@ -10,7 +10,7 @@ import typer
 from foredraft.cli.bulk import BulkFlags, generate_file
 from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags
 from foredraft.cli.inputs import argument_text, read_file, read_stdin
-from foredraft.cli.session import open_session
+from foredraft.cli.responder import open_responder
 from foredraft.cli.terminal import is_terminal, note
 from foredraft.errors import RequestError
 
@@ -41,8 +41,8 @@ def generate(
     text = _read_prompt(prompt, file)
     if not text or (text.isspace() and not prompting.raw):
         raise RequestError("the prompt is empty; give it as an argument, with --file or on standard input")
-    with open_session(model, sampling, prompting, output) as session:
-        session.answer(text)
+    with open_responder(model, sampling, prompting, output) as responder:
+        responder.answer(text)
 
 
 def _read_prompt(argument: str | None, file: Path | None) -> str:

@@ -61,8 +61,8 @@ def serve(
         log_prompts=log_prompts,
     )
     # Loading can mean a long download, so a port that is taken is reported first.
-    with bind(host, port) as listener, model.load() as llm:
-        server = Server(llm, settings)
+    with bind(host, port) as listener, model.load() as session:
+        server = Server(session, settings)
         server.run_on(listener)
     if server.signal == signal.SIGINT:
         raise typer.Exit(INTERRUPTED)

@@ -20,22 +20,22 @@ class Drafter:
     def __init__(self, sources: Sequence[Source], target_costs: PassCosts, *, trees: bool = True) -> None:
         """`trees` says whether the target can score a draft with branches."""
         self._trees = trees
-        self._sources = sources
+        self.sources = sources
         self._models = [source for source in sources if isinstance(source, ModelSource)]
         self._planner = Planner(sources, target_costs)
         self._sketches: dict[Generation, Sketch] = {}
 
     def cache_bytes(self, tokens: int) -> int:
-        return sum(source.cache_bytes(tokens) for source in self._sources)
+        return sum(source.cache_bytes(tokens) for source in self.sources)
 
     def open(self, generation: Generation) -> None:
         if self._drafts_for(generation):
-            for source in self._sources:
+            for source in self.sources:
                 source.open(generation)
 
     def close(self, generation: Generation, *, keep: bool) -> None:
         self._sketches.pop(generation, None)
-        for source in self._sources:
+        for source in self.sources:
             source.close(generation, keep=keep)
 
     def read_prompt(self, generation: Generation, rows: int, batch: int) -> None:
@@ -80,7 +80,7 @@ class Drafter:
             self._planner.observe(sum(map(len, new_tokens.values())) / len(new_tokens), seconds)
 
     def _drafts_for(self, generation: Generation) -> bool:
-        return bool(self._sources or generation.matcher) and generation.lookahead != 0 and generation.remaining > 1
+        return bool(self.sources or generation.matcher) and generation.lookahead != 0 and generation.remaining > 1
 
     def _sketch(self, generation: Generation, terms: Terms) -> Sketch:
         if self._trees and generation.lookahead is None and generation.verifier.coupled:

@@ -24,8 +24,8 @@ _SMALL_SHARE = 0.1
 class ModelSource(Source):
     def __init__(self, model: Model, vocabulary: Vocabulary, target: Target, growth: Growth = TYPICAL_GROWTH) -> None:
         super().__init__()
-        self._model = model
-        self._vocabulary = vocabulary
+        self.model = model
+        self.vocabulary = vocabulary
         self._target_costs = target.costs
         self._prefixes = target.prefixes
         self._clock = target.clock
@@ -42,18 +42,18 @@ class ModelSource(Source):
         return PRIORS[mode]
 
     def cache_bytes(self, tokens: int) -> int:
-        return self._model.cache_bytes(self._room(tokens)) + self._probe_bytes()
+        return self.model.cache_bytes(self._room(tokens)) + self._probe_bytes()
 
     def open(self, generation: Generation) -> None:
-        shared = self._vocabulary.to_draft(generation.tokens)[:-1] if generation.use_cache else []
+        shared = self.vocabulary.to_draft(generation.tokens)[:-1] if generation.use_cache else []
         running = [(reader.ids, reader.cache) for other, reader in self._readers.items() if other.use_cache]
-        self._readers[generation] = Reader(self._prefixes.open(self._model, shared, running), self._vocabulary)
+        self._readers[generation] = Reader(self._prefixes.open(self.model, shared, running), self.vocabulary)
 
     def close(self, generation: Generation, *, keep: bool) -> None:
         reader = self._readers.pop(generation, None)
         if reader and keep:
             reader.follow(generation.tokens)
-            self._prefixes.keep(self._model, reader.ids, reader.cache)
+            self._prefixes.keep(self.model, reader.ids, reader.cache)
         elif reader:
             reader.cache.close()
 
@@ -81,9 +81,9 @@ class ModelSource(Source):
             feeds.append(reader.asking(asked[-1]))
         start = self._clock()
         answers = []
-        for question, branches, logits in zip(questions, asked, self._model.forward(feeds), strict=True):
+        for question, branches, logits in zip(questions, asked, self.model.forward(feeds), strict=True):
             found = {
-                branch: guesses_from(self._vocabulary.to_target(row), question.generation, branch, question.count)
+                branch: guesses_from(self.vocabulary.to_target(row), question.generation, branch, question.count)
                 for branch, row in zip(branches, logits, strict=True)
             }
             answers.append([found.get(branch, []) for branch in question.branches])
@@ -94,14 +94,14 @@ class ModelSource(Source):
         """Learn how often the last few tokens would have been guessed. A short context spares the catching up."""
         count = min(_PROBE_GUESSES, generation.generated)
         first = len(generation.tokens) - count
-        with closing(self._model.new_cache()) as cache:
-            reader = Reader(cache, self._vocabulary)
+        with closing(self.model.new_cache()) as cache:
+            reader = Reader(cache, self.vocabulary)
             reader.follow(generation.tokens[max(first - _PROBE_CONTEXT, 0) : first])
             branches = self._fitting(reader, [tuple(generation.tokens[first : first + n]) for n in range(count)])
             if not branches:
                 return
             feeds, start = [reader.asking(branches)], self._clock()
-            rows = map(self._vocabulary.to_target, self._model.forward(feeds)[0])
+            rows = map(self.vocabulary.to_target, self.model.forward(feeds)[0])
             right = sum(chance_of_guessing(row, generation, position) for position, row in enumerate(rows, first))
             self._observe(feeds, start)
         self.calibration(generation.mode).reconsider(right / len(branches))
@@ -117,13 +117,13 @@ class ModelSource(Source):
         return [max(one_row * self._bytes_share, (time - one_row) * self._parameter_share) for time in times]
 
     def _room(self, target_tokens: int) -> int:
-        return min(target_tokens * self._vocabulary.stretch, self._model.max_context)
+        return min(target_tokens * self.vocabulary.stretch, self.model.max_context)
 
     def _probe_bytes(self) -> int:
-        return self._model.cache_bytes(self._room(_PROBE_CONTEXT + _PROBE_GUESSES))
+        return self.model.cache_bytes(self._room(_PROBE_CONTEXT + _PROBE_GUESSES))
 
     def _fitting(self, reader: Reader, branches: Sequence[Branch]) -> list[Branch]:
-        return [branch for branch in branches if reader.length_with(branch) <= self._model.max_context]
+        return [branch for branch in branches if reader.length_with(branch) <= self.model.max_context]
 
     def _reader(self, generation: Generation) -> Reader:
         reader = self._readers[generation]
@@ -133,7 +133,7 @@ class ModelSource(Source):
     def _catch_up(self, reader: Reader, behind: int) -> None:
         while reader.lag > behind:
             feeds, start = [reader.catching_up(min(reader.lag - behind, _CHUNK_ROWS))], self._clock()
-            self._model.forward(feeds)
+            self.model.forward(feeds)
             self._observe(feeds, start)
 
     def _observe(self, feeds: Sequence[Feed], start: float) -> None:
@@ -155,7 +155,7 @@ class SelfSource(ModelSource):
         return self._probe_bytes()
 
     def open(self, generation: Generation) -> None:
-        self._readers[generation] = Reader(generation.cache, self._vocabulary)
+        self._readers[generation] = Reader(generation.cache, self.vocabulary)
 
     def close(self, generation: Generation, *, keep: bool) -> None:
         self._readers.pop(generation, None)

@@ -16,8 +16,8 @@ class Engine:
 
     def __init__(self, target: Target, drafter: Drafter, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self._target = target.model
-        self._drafter = drafter
+        self.target = target.model
+        self.drafter = drafter
         self._costs = target.costs
         self._clock = target.clock
 
@@ -48,9 +48,9 @@ class Engine:
         context = sum(request.generation.cache.length for request in shares)
         prefilling = {request: rows for request, rows in shares.items() if request.prefilling}
         for request, rows in prefilling.items():
-            self._drafter.read_prompt(request.generation, rows, len(self.scheduler.running))
+            self.drafter.read_prompt(request.generation, rows, len(self.scheduler.running))
         ready = [request.generation for request, rows in shares.items() if rows == request.generation.pending]
-        proposed = self._drafter.propose(ready, sum(shares.values()), context)
+        proposed = self.drafter.propose(ready, sum(shares.values()), context)
 
         work: list[tuple[Request, Draft | None, Feed]] = []
         for request, rows in shares.items():
@@ -63,7 +63,7 @@ class Engine:
             return
 
         pass_start = self._clock()
-        all_logits = self._target.forward([feed for _, _, feed in work])
+        all_logits = self.target.forward([feed for _, _, feed in work])
         self._costs.observe(sum(feed.rows for _, _, feed in work), context, self._clock() - pass_start)
 
         new_tokens: dict[Generation, Sequence[int]] = {}
@@ -73,12 +73,12 @@ class Engine:
                 if request in prefilling:
                     request.note_prompt(logits, feed.cache.length - len(feed.known))
                 if draft is not None:
-                    predicted = self._drafter.predicted(request.generation)
+                    predicted = self.drafter.predicted(request.generation)
                     delta = request.advance(draft, logits[-1 - len(draft) :], predicted)
                     new_tokens[request.generation] = delta.token_ids
                     request.emit(delta, start, self._clock())
             request.writing = False
-        self._drafter.observe(new_tokens, None if prefilling else self._clock() - start)
+        self.drafter.observe(new_tokens, None if prefilling else self._clock() - start)
 
 
 def _feed(request: Request, rows: int, draft: Draft | None) -> Feed:

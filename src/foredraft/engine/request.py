@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from foredraft.core import ROOT, Array, Distribution, Draft
 from foredraft.drafters import Generation
 from foredraft.drafters.generation import Mode
 from foredraft.drafters.source import Branch
-from foredraft.errors import ForedraftError, GenerationError, shown
+from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
 from foredraft.grammar import Grammar, Matcher
 from foredraft.results import Delta, FinishReason, Origin, Result, Stats, TokenLogprob
 from foredraft.sampling import LogitsPipeline, Noise, SamplingParams, Verifier, fresh_seed, probability, token_logprob
 from foredraft.text import TextStream, Tokenizer
+
+MAX_LOOKAHEAD = 64
 
 
 class DeadEndError(GenerationError):
@@ -35,8 +39,16 @@ class RequestOptions:
     prediction: list[int]
     use_cache: bool
     grammar: Grammar | None = None
-    choice: int = 0
-    """Tells apart several completions with one seed."""
+    template_variables: Mapping[str, Any] | None = None
+
+
+def checked_lookahead(value: object) -> int | None:
+    """A fixed number of tokens to draft, or None for auto."""
+    if isinstance(value, str) and value == "auto":
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_LOOKAHEAD:
+        raise RequestError(f"lookahead is {shown(value)}; it must be auto, or an integer from 0 to {MAX_LOOKAHEAD}")
+    return int(value)
 
 
 @dataclass(frozen=True)
@@ -47,8 +59,15 @@ class PrefillProgress:
 
 class Request:
     def __init__(
-        self, prompt: Sequence[int], options: RequestOptions, tokenizer: Tokenizer, vocab_size: int, max_context: int
+        self,
+        prompt: Sequence[int],
+        options: RequestOptions,
+        choice: int,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_context: int,
     ) -> None:
+        """`choice` tells apart several replies with one seed."""
         params = self._params = options.sampling
         stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else options.eos_ids)
         mode: Mode = "greedy" if params.temperature == 0 else "coupled" if options.verifier.coupled else "sampled"
@@ -58,7 +77,7 @@ class Request:
             max_length=max_context if params.max_tokens is None else min(len(prompt) + params.max_tokens, max_context),
             stop_ids=stop_ids,
             verifier=options.verifier,
-            noise=Noise(fresh_seed() if params.seed is None else params.seed, options.choice),
+            noise=Noise(fresh_seed() if params.seed is None else params.seed, choice),
             mode=mode,
             lookahead=options.lookahead,
             prediction=options.prediction,

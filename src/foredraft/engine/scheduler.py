@@ -26,7 +26,7 @@ _LARGEST_SCORED_CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Load:
+class Occupancy:
     """How busy an engine is."""
 
     running: int = 0
@@ -64,11 +64,11 @@ class Scheduler:
         self._budget = budget
         self._prefix_budget = prefix_budget
 
-    def load(self) -> Load:
+    def occupancy(self) -> Occupancy:
         """Safe from any thread, even during a step."""
         running = list(self.running)
         waiting = sum(not request.done and request not in running for request in list(self.waiting))
-        return Load(len(running), waiting, self._bytes(running), self._prefixes.bytes, self._budget)
+        return Occupancy(len(running), waiting, self._bytes(running), self._prefixes.bytes, self._budget)
 
     def schedule(self) -> dict[Request, int]:
         """The requests of the next pass, each with the number of its pending tokens to read."""

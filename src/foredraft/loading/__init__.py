@@ -1,6 +1,6 @@
-"""From the arguments of `LLM` to a running engine."""
+"""Loading: takes the arguments of `LLM`, and gives a session."""
 
-from foredraft.loading.assembly import Loaded, assemble, load
-from foredraft.loading.settings import Settings, checked_lookahead
+from foredraft.loading.assembly import assemble, load
+from foredraft.loading.settings import Settings
 
-__all__ = ["Loaded", "Settings", "assemble", "checked_lookahead", "load"]
+__all__ = ["Settings", "assemble", "load"]

@@ -1,4 +1,4 @@
-"""Putting a model, its drafts and an engine together."""
+"""Loading a target and its drafts, and putting them together as a session."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from foredraft import machine
@@ -15,12 +15,15 @@ from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.drafters import Drafter, Source, Target
 from foredraft.engine.costs import PassCosts
 from foredraft.engine.loop import Engine
+from foredraft.engine.request import checked_lookahead
 from foredraft.engine.scheduler import Scheduler
+from foredraft.engine.session import Session
 from foredraft.errors import RequestError, shown
 from foredraft.loading.drafts import DraftLoader, place_named_drafts
 from foredraft.loading.opened import check_tokenizer, read_tokenizer
 from foredraft.loading.placement import Backends
 from foredraft.loading.settings import LoadedModel, ModelChoice, Settings
+from foredraft.sampling import VERIFIERS
 from foredraft.text import Tokenizer
 
 log = logging.getLogger("foredraft")
@@ -32,17 +35,7 @@ _DEFAULT_PREFIX_BYTES = 2_000_000_000
 """Unless the user sets a budget, an idle process keeps no more than this."""
 
 
-@dataclass(frozen=True)
-class Loaded:
-    engine: Engine
-    tokenizer: Tokenizer
-    vocab_size: int
-    max_context: int
-    eos_ids: frozenset[int]
-    sampling_defaults: Mapping[str, Any]
-
-
-def load(model: ModelChoice, settings: Settings) -> Loaded:
+def load(model: ModelChoice, settings: Settings) -> Session:
     return start(load_target(model, settings, Backends(settings)))
 
 
@@ -75,21 +68,25 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
     return DraftLoader(settings, backends, placement, running, tokenizer, Target(running.model), named_drafts)
 
 
-def start(loader: DraftLoader) -> Loaded:
-    """Load the drafts, and make the engine."""
+def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
+    """Load the drafts, and make the session. `sampling_defaults` says whether the checkpoint's own apply."""
     loader = replace(loader, target=replace(loader.target, costs=PassCosts(loader.running.growth)))
-    origin, tokenizer, target = loader.placement.origin, loader.tokenizer, loader.target
-    engine, max_context = assemble(target, loader.sources(), loader.settings, loader.running)
-    eos_ids = origin.generation.eos_token_ids or frozenset(
-        [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    )
-    return Loaded(engine, tokenizer, target.model.vocab_size, max_context, eos_ids, origin.generation.sampling_defaults)
+    generation, tokenizer = loader.placement.origin.generation, loader.tokenizer
+    eos_ids = generation.eos_token_ids or frozenset([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
+    defaults = generation.sampling_defaults if sampling_defaults else {}
+    return assemble(loader.target, loader.sources(), tokenizer, loader.settings, eos_ids, defaults, loader.running)
 
 
 def assemble(
-    target: Target, sources: Sequence[Source], settings: Settings, running: Deployment | None = None
-) -> tuple[Engine, int]:
-    """An engine, and the longest context that its memory budget allows."""
+    target: Target,
+    sources: Sequence[Source],
+    tokenizer: Tokenizer,
+    settings: Settings,
+    eos_ids: frozenset[int],
+    sampling_defaults: Mapping[str, Any] | None = None,
+    running: Deployment | None = None,
+) -> Session:
+    """A session over models that are already loaded, with the longest context that its memory budget allows."""
     drafter = Drafter(sources, target.costs, trees=running is None or running.scores_trees)
     available = running.free_memory() if running else machine.available_memory()
     budget = settings.cache_bytes or int(_CACHE_SHARE * (_UNKNOWN_MEMORY if available is None else available))
@@ -106,4 +103,12 @@ def assemble(
     prefix_budget = settings.cache_bytes or _DEFAULT_PREFIX_BYTES
     chunk = running.chunk if running else 0
     scheduler = Scheduler(target, drafter, budget=budget, prefix_budget=prefix_budget, chunk=chunk)
-    return Engine(target, drafter, scheduler), max_context
+    return Session(
+        Engine(target, drafter, scheduler),
+        tokenizer,
+        max_context=max_context,
+        eos_ids=eos_ids,
+        sampling_defaults=sampling_defaults or {},
+        lookahead=checked_lookahead(settings.lookahead),
+        verifier=VERIFIERS["coupled" if settings.verifier == "auto" else settings.verifier],
+    )

@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from foredraft.backends.cpu import WEIGHT_FORMATS
 from foredraft.drafters import UserDrafter
+from foredraft.engine.request import checked_lookahead
 from foredraft.errors import RequestError, shown
 from foredraft.sampling import VERIFIERS
 
-MAX_LOOKAHEAD = 64
 MAX_THREADS = 1024
 MAX_DRAFTS = 8
 MAX_RANKS = 1024
@@ -113,15 +113,6 @@ class Settings:
         if self.draft is None:
             return ["none"]
         return list(self.draft) if isinstance(self.draft, (list, tuple)) else [self.draft]  # type: ignore[list-item]
-
-
-def checked_lookahead(value: object) -> int | None:
-    """A fixed K, or None for auto."""
-    if isinstance(value, str) and value == "auto":
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_LOOKAHEAD:
-        raise _invalid("lookahead", value, f"auto, or an integer from 0 to {MAX_LOOKAHEAD}")
-    return int(value)
 
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -7,12 +7,14 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from foredraft.engine.session import Session
 from foredraft.errors import shown
 from foredraft.server import playground
 from foredraft.server.bodies import encode_json, read_body
@@ -22,10 +24,10 @@ from foredraft.server.errors import ApiError
 from foredraft.server.exchange import Exchange, Json
 from foredraft.server.gate import Gate
 from foredraft.server.metrics import CONTENT_TYPE, Metrics
-from foredraft.server.model import ServedModel
 from foredraft.server.replies import Reply
 from foredraft.server.schemas import ChatFields, CompletionFields, GenerationFields, parse
 from foredraft.server.settings import Settings
+from foredraft.server.tools import detect_format
 from foredraft.server.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 F = TypeVar("F", bound=GenerationFields)
 
 
-def create_app(model: ServedModel, worker: Worker, metrics: Metrics, settings: Settings) -> FastAPI:
+def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Settings) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other sites.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.add_middleware(Gate, api_key=settings.api_key, metrics=metrics)
@@ -42,20 +44,21 @@ def create_app(model: ServedModel, worker: Worker, metrics: Metrics, settings: S
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
     started = int(time.time())
+    prepare_chat = partial(chat_exchange, call_format=detect_format(session.tokenizer))
 
     def card(name: str) -> Json:
         if name not in settings.names:
             message = f"the model {shown(name)} is not served here; ask for {settings.names[0]}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         facts = {"id": name, "object": "model", "created": started, "owned_by": "foredraft"}
-        return facts | {"max_model_len": model.llm.max_context}
+        return facts | {"max_model_len": session.max_context}
 
-    async def generate(request: Request, kind: type[F], prepare: Callable[[F, ServedModel], Exchange]) -> Reply:
+    async def generate(request: Request, kind: type[F], prepare: Callable[[F, Session], Exchange]) -> Reply:
         """Parsing, tokenising and compiling a grammar can be slow, so they are kept off the event loop."""
         fields = await asyncio.to_thread(parse, kind, await read_body(request))
         fields.model = card(fields.model or settings.names[0])["id"]
         worker.check_room(fields.choice_count)
-        exchange = await asyncio.to_thread(prepare, fields, model)
+        exchange = await asyncio.to_thread(prepare, fields, session)
         if settings.log_prompts:
             given = fields.model_dump(include={"messages", "prompts"}, exclude_defaults=True)
             logger.info("%s: %s", exchange.id, json.dumps(given, ensure_ascii=False))
@@ -63,7 +66,7 @@ def create_app(model: ServedModel, worker: Worker, metrics: Metrics, settings: S
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(request, ChatFields, chat_exchange)
+        return await generate(request, ChatFields, prepare_chat)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:

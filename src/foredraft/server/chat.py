@@ -5,38 +5,39 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 
+from foredraft.engine.session import Session
 from foredraft.results import Delta, TokenLogprob
 from foredraft.server.errors import ApiError
 from foredraft.server.exchange import Exchange, Json, finite, spelt, token_name
-from foredraft.server.model import ServedModel
 from foredraft.server.schemas import ChatFields
 from foredraft.server.tools import CallFormat, CallParser, CallPart, Offer, call_grammar, offer_in, template_messages
+from foredraft.text import TextStream, Tokenizer
 
 
-def chat_exchange(fields: ChatFields, model: ServedModel) -> Exchange:
-    if not model.llm.has_chat_template:
+def chat_exchange(fields: ChatFields, session: Session, call_format: CallFormat) -> Exchange:
+    if not session.has_chat_template:
         raise ApiError(f"{fields.model} has no chat template; use /v1/completions")
     offer, options, grammar = offer_in(fields), fields.options(), None
     tools = [{"type": "function", "function": tool.function.model_dump()} for tool in offer.tools]
-    prompt = model.llm.tokenize(
-        template_messages(fields.messages, tools, model.call_format),
+    prompt = session.tokenize(
+        template_messages(fields.messages, tools, call_format),
         chat_template_kwargs=fields.chat_template_kwargs,
-        tools=None if model.call_format is CallFormat.PROMPTED else tools,
+        tools=None if call_format is CallFormat.PROMPTED else tools,
     )
     if offer.required or (offer.tools and fields.json_schema is not None):
         answer = options.pop("json_schema")
-        grammar = call_grammar(offer, model.call_format, model.special_id, None if offer.required else answer)
-    choices = model.choices([prompt], options, fields.n, grammar)
-    writers = [_Writer(fields, offer, model, prompt) for _ in choices]
+        grammar = call_grammar(offer, call_format, session.tokenizer.special_id, None if offer.required else answer)
+    choices = session.choices(prompt, session.options(options, grammar), fields.n)
+    writers = [_Writer(fields, offer, session.tokenizer, prompt) for _ in choices]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
     return Exchange(fields, choices, writers, "chatcmpl", kind, live=fields.stream)
 
 
 class _Writer:
-    def __init__(self, fields: ChatFields, offer: Offer, model: ServedModel, prompt: Sequence[int]) -> None:
+    def __init__(self, fields: ChatFields, offer: Offer, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._fields = fields
-        self._tokenizer = model.tokenizer
-        self._spell = model.speller(prompt)
+        self._tokenizer = tokenizer
+        self._spell = TextStream(tokenizer, prompt).push
         names = {tool.function.name for tool in offer.tools}
         self._parser = CallParser(names, parallel=offer.parallel) if names else None
 

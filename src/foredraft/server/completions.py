@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+from foredraft.engine.session import Session
 from foredraft.results import Delta, TokenLogprob
 from foredraft.server.exchange import Exchange, Json, finite, spelt, token_name
-from foredraft.server.model import ServedModel
 from foredraft.server.schemas import CompletionFields
+from foredraft.text import TextStream, Tokenizer
 
 
-def completion_exchange(fields: CompletionFields, model: ServedModel) -> Exchange:
+def completion_exchange(fields: CompletionFields, session: Session) -> Exchange:
     scores_prompt = fields.echo and fields.logprobs is not None
     options = fields.options() | {"logprobs": fields.logprobs}
     if scores_prompt:
         options["prompt_logprobs"] = fields.logprobs
-    prompts = [model.llm.tokenize(given) for given in fields.prompts]
-    choices = model.choices(prompts, options, fields.n)
+    prompts = [session.tokenize(given) for given in fields.prompts]
+    checked = session.options(options)
+    choices = [choice for ids in prompts for choice in session.choices(ids, checked, fields.n)]
     writers = [
-        _Writer(fields, model, ids, given if isinstance(given, str) else None)
+        _Writer(fields, session.tokenizer, ids, given if isinstance(given, str) else None)
         for ids, given in zip(prompts, fields.prompts, strict=True)
         for _ in range(fields.n)
     ]
@@ -28,13 +30,13 @@ def completion_exchange(fields: CompletionFields, model: ServedModel) -> Exchang
 
 
 class _Writer:
-    def __init__(self, fields: CompletionFields, model: ServedModel, prompt: list[int], given: str | None) -> None:
+    def __init__(self, fields: CompletionFields, tokenizer: Tokenizer, prompt: list[int], given: str | None) -> None:
         """`given` is the prompt as the client wrote it, unless that was as token ids."""
         self._fields = fields
-        self._model = model
+        self._tokenizer = tokenizer
         self._prompt = prompt
         self._given = given
-        self._spell = model.speller(prompt)
+        self._spell = TextStream(tokenizer, prompt).push
         self._echoing = fields.echo
         self._offset = 0
 
@@ -64,7 +66,7 @@ class _Writer:
 
     def _echo(self) -> tuple[str, list[int]]:
         """The prompt's text, and how many of its characters each token completes."""
-        tokenizer, spell = self._model.tokenizer, self._model.speller([])
+        tokenizer, spell = self._tokenizer, TextStream(self._tokenizer, []).push
         pieces, offset = [], 0
         for token in self._prompt:
             piece = spell(token) if tokenizer.is_text(token) else tokenizer.token_bytes(token).decode()
@@ -91,4 +93,4 @@ class _Writer:
         return top
 
     def _name(self, token: int) -> str:
-        return token_name(self._model.tokenizer.token_bytes(token))
+        return token_name(self._tokenizer.token_bytes(token))

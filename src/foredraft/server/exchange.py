@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from foredraft.engine.request import Request
 from foredraft.results import Delta, Result
-from foredraft.server.model import Choice
 from foredraft.server.schemas import GenerationFields
 
 Json: TypeAlias = dict[str, Any]
@@ -32,7 +32,7 @@ class Writer(Protocol):
 @dataclass
 class Exchange:
     fields: GenerationFields
-    choices: list[Choice]
+    choices: list[Request]
     """`n` for each prompt."""
     writers: Sequence[Writer]
     id_prefix: str

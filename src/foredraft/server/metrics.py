@@ -7,7 +7,7 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from foredraft.engine.scheduler import Load
+from foredraft.engine.scheduler import Occupancy
 from foredraft.results import Delta
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -22,29 +22,29 @@ _FROM_STATS = {
     "drafted": ("spec_decode_num_draft_tokens", "Tokens drafted. A tree counts as its longest branch."),
     "accepted": ("spec_decode_num_accepted_tokens", "Drafted tokens that were kept."),
 }
-_FROM_LOAD: dict[str, tuple[str, Callable[[Load], float]]] = {
-    "num_requests_running": ("Choices in the batch.", lambda load: load.running),
-    "num_requests_waiting": ("Choices waiting for a place or for memory.", lambda load: load.waiting),
+_FROM_OCCUPANCY: dict[str, tuple[str, Callable[[Occupancy], float]]] = {
+    "num_requests_running": ("Choices in the batch.", lambda now: now.running),
+    "num_requests_waiting": ("Choices waiting for a place or for memory.", lambda now: now.waiting),
     "kv_cache_usage_perc": (
         "The running choices' share of the cache budget, from 0 to 1.",
-        lambda load: load.cache_bytes / max(load.cache_budget, 1),
+        lambda now: now.cache_bytes / max(now.cache_budget, 1),
     ),
-    "kv_cache_bytes": ("Cache memory of running choices.", lambda load: load.cache_bytes),
-    "prefix_cache_bytes": ("Cache memory kept for later prompts.", lambda load: load.prefix_bytes),
-    "kv_cache_budget_bytes": ("The most cache memory of both kinds.", lambda load: load.cache_budget),
+    "kv_cache_bytes": ("Cache memory of running choices.", lambda now: now.cache_bytes),
+    "prefix_cache_bytes": ("Cache memory kept for later prompts.", lambda now: now.prefix_bytes),
+    "kv_cache_budget_bytes": ("The most cache memory of both kinds.", lambda now: now.cache_budget),
 }
 
 
 class Metrics:
     """Safe from any thread."""
 
-    def __init__(self, load: Callable[[], Load]) -> None:
-        self._load = load
+    def __init__(self, occupancy: Callable[[], Occupancy]) -> None:
+        self._occupancy = occupancy
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._gauges = {
             Gauge(_PREFIX + name, meaning, registry=self._registry): read
-            for name, (meaning, read) in _FROM_LOAD.items()
+            for name, (meaning, read) in _FROM_OCCUPANCY.items()
         }
         self._from_stats = {field: self._counter(*described) for field, described in _FROM_STATS.items()}
         self._generated = self._counter("generation_tokens", "Tokens generated.")
@@ -77,9 +77,9 @@ class Metrics:
         self._responses.labels(status).inc()
 
     def exposition(self) -> bytes:
-        load = self._load()
+        occupancy = self._occupancy()
         for gauge, read in self._gauges.items():
-            gauge.set(read(load))
+            gauge.set(read(occupancy))
         return generate_latest(self._registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -13,12 +13,11 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from foredraft.engine.session import Session
 from foredraft.errors import ForedraftError, shown
-from foredraft.llm import LLM
 from foredraft.server.app import create_app
 from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
-from foredraft.server.model import ServedModel
 from foredraft.server.settings import Settings
 from foredraft.server.worker import Worker
 
@@ -57,16 +56,15 @@ def exposure_warning(host: str, settings: Settings) -> str | None:
 class Server(uvicorn.Server):
     """uvicorn's, but for how it waits and how it stops."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        model = ServedModel(llm)
-        metrics = Metrics(model.load)
+    def __init__(self, session: Session, settings: Settings) -> None:
+        metrics = Metrics(session.occupancy)
         self.signal: int | None = None
         """The one that stopped it."""
         self._settings = settings
-        self._worker = Worker(model, metrics, settings.max_queue)
+        self._worker = Worker(session, metrics, settings.max_queue)
         self._stopping = asyncio.Event()
         config = uvicorn.Config(
-            create_app(model, self._worker, metrics, settings),
+            create_app(session, self._worker, metrics, settings),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from foredraft.prompts import MAX_PREDICTION_CHARS
 from foredraft.server.bodies import deeper_than, parse_json
 from foredraft.server.errors import ApiError
+from foredraft.text.prompts import MAX_PREDICTION_CHARS
 
 MAX_N = 32
 MAX_MESSAGES = 10_000

@@ -15,17 +15,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from foredraft.engine.request import Request
+from foredraft.engine.session import Session
 from foredraft.results import Delta
 from foredraft.server.errors import ApiError, api_error, report_fault
 from foredraft.server.metrics import Metrics
-from foredraft.server.model import Choice, ServedModel
 
 
 @dataclass(eq=False)
 class Job:
     """The choices of one HTTP request."""
 
-    choices: Sequence[Choice]
+    choices: Sequence[Request]
     live: bool
     """Whether each delta is wanted at once, rather than with the last of its choice."""
     output: deque[tuple[int, list[Delta]]] = field(default_factory=deque)
@@ -45,15 +46,15 @@ class Job:
 class _Running:
     job: Job
     index: int
-    choice: Choice
+    request: Request
     deltas: list[Delta] = field(default_factory=list)
 
 
 class Worker:
     """Its public methods are for the event loop."""
 
-    def __init__(self, model: ServedModel, metrics: Metrics, max_queue: int) -> None:
-        self._model = model
+    def __init__(self, session: Session, metrics: Metrics, max_queue: int) -> None:
+        self._session = session
         self._metrics = metrics
         self._max_queue = max_queue
         self._jobs: set[Job] = set()
@@ -104,16 +105,18 @@ class Worker:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             while self._take_arrivals():
-                self._start_and_cancel()
+                self._drop_cancelled()
                 if news := self._collect(self._step()):
                     loop.call_soon_threadsafe(_announce, news)
         except BaseException as error:  # or every request, now and later, would wait for ever
             report_fault(error)
             loop.call_soon_threadsafe(self.abandon, ApiError("the server has failed; restart it", 503, code="failed"))
+        finally:
+            self._session.cancel([running.request for running in self._running])
 
     def _step(self) -> BaseException | None:
         try:
-            self._model.step()
+            self._session.step()
         except BaseException as error:  # a panic in a Rust extension is not an Exception
             return error
         return None
@@ -123,17 +126,16 @@ class Worker:
         while not (self._running and self._arrivals.empty()):
             if (job := self._arrivals.get()) is None:
                 return False
+            self._session.submit(job.choices)
             self._running += [_Running(job, index, choice) for index, choice in enumerate(job.choices)]
         return True
 
-    def _start_and_cancel(self) -> None:
+    def _drop_cancelled(self) -> None:
         for running in list(self._running):
             if running.job.cancelled:
                 self._running.remove(running)
-                running.choice.close()
+                self._session.cancel([running.request])
                 self._metrics.unfinished("abort")
-            else:
-                running.choice.start()
 
     def _collect(self, fault: BaseException | None) -> dict[Job, ApiError | None]:
         """Read what the step gave, and return the jobs that have something new."""
@@ -153,7 +155,7 @@ class Worker:
 
     def _read(self, running: _Running) -> bool:
         job, delivered = running.job, False
-        while (delta := running.choice.poll()) is not None:
+        while (delta := self._session.poll(running.request)) is not None:
             running.deltas.append(delta)
             self._metrics.progressed(running.deltas, time.monotonic() - job.since)
             if job.live or delta.result:
@@ -161,14 +163,13 @@ class Worker:
                 delivered = True
             if delta.result:
                 self._running.remove(running)
-                running.choice.close()
                 break
         return delivered
 
     def _failed(self, running: _Running, error: ApiError) -> ApiError:
         self._running.remove(running)
         self._metrics.unfinished("error")
-        running.choice.close()
+        self._session.cancel([running.request])
         return error
 
 

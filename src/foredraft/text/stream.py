@@ -15,7 +15,7 @@ _PROMPT_TAIL = 3
 class TextStream:
     """The text that follows a prompt. The cost of a token does not grow with the length of the text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._stop = [string for string in stop if string]
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -73,12 +73,6 @@ class Tokenizer:
         """The prompt for the assistant's next turn. `template_kwargs` are further variables for the template."""
         return self._chat.render(messages, template_kwargs)
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        # The template writes whatever special tokens the model expects, so adding ours would double the BOS.
-        return self.encode(self.render_chat(messages, template_kwargs), add_special_tokens=False)
-
     def is_text(self, token: int) -> bool:
         """Whether decoding shows `token`: it is neither special nor padding."""
         return token in self._entries and token not in self._special
@@ -90,10 +84,13 @@ class Tokenizer:
             return b""
         return entry.encode() if token in self._special else self._speller.spell(entry)
 
+    def special_id(self, text: str) -> int | None:
+        """The special token that is written as `text`, if there is one."""
+        return next((token for token in self._special if self._entries.get(token) == text), None)
+
     def shares_ids_with(self, other: Tokenizer) -> bool:
         """Whether the two vocabularies are the same, but for added tokens that only one of them has."""
-        small, large = sorted((self, other), key=lambda tokenizer: len(tokenizer._entries))
-        return (
-            small._entries.items() <= large._entries.items()
-            and large._entries.keys() - small._entries.keys() <= large._added
-        )
+        if len(other._entries) > len(self._entries):
+            return other.shares_ids_with(self)
+        extra = self._entries.keys() - other._entries.keys()
+        return other._entries.items() <= self._entries.items() and extra <= self._added

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from foredraft.chat.messages import normalise_messages
 from foredraft.errors import ForedraftError
 from foredraft.server.bodies import parse_json
 from foredraft.server.schemas import Message, PastCall
+from foredraft.text import Tokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -42,13 +43,14 @@ To call one, write its name and arguments as JSON, like this, and wait for the r
 If no function is needed, answer in plain words."""
 
 
-def detect_format(render: Callable[[list[Json], list[Json]], str]) -> CallFormat:
-    """Have the template write out a call, and see what comes of it. `render` takes messages and tools."""
+def detect_format(tokenizer: Tokenizer) -> CallFormat:
+    """Find the model's call format, by rendering a sample call through its chat template."""
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
     tool = {"type": "function", "function": {"name": "probe", "description": "A test.", "parameters": parameters}}
     call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+    messages: list[Json] = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}]
     try:
-        text = render([{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}], [tool])
+        text = tokenizer.render_chat(messages, {"tools": [tool]})
     except ForedraftError:
         return CallFormat.PROMPTED
     return next((found for found, sign in _SIGNS.items() if re.search(sign, text)), CallFormat.PROMPTED)

@@ -17,13 +17,13 @@ from foredraft.cli.terminal import Output, note
 from foredraft.results import Delta
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.engine.session import Session
 
 
 @contextmanager
-def open_session(
+def open_responder(
     model: ModelFlags, sampling: SamplingFlags, prompt: PromptFlags, output: OutputFlags
-) -> Iterator["Session"]:
+) -> Iterator["Responder"]:
     """Loading can mean a long download, so whatever can be checked without the model is checked first."""
     if output.json and output.show_drafts:
         raise typer.BadParameter("give --json or --show-drafts, not both")
@@ -32,20 +32,25 @@ def open_session(
     system = None if prompt.system is None else argument_text(prompt.system, "--system")
     template_kwargs, keywords, stdout = prompt.template_kwargs(), sampling.keywords(), Output()
 
-    with model.load() as llm, interruptible():
-        keywords = with_fallback_temperature(keywords, llm)
-        conversation = Conversation(llm, system, prompt.raw, template_kwargs)
+    with model.load() as session, interruptible():
+        keywords = with_fallback_temperature(keywords, session)
+        conversation = Conversation(session, system, prompt.raw, template_kwargs)
         if output.show_drafts:
             show_legend()
-        yield Session(llm, conversation, keywords, output, stdout)
+        yield Responder(session, conversation, keywords, output, stdout)
 
 
-class Session:
+class Responder:
     def __init__(
-        self, llm: "LLM", conversation: Conversation, keywords: dict[str, Any], flags: OutputFlags, stdout: Output
+        self,
+        session: "Session",
+        conversation: Conversation,
+        keywords: dict[str, Any],
+        flags: OutputFlags,
+        stdout: Output,
     ) -> None:
         self.conversation = conversation
-        self._llm = llm
+        self._session = session
         self._keywords = keywords
         self._flags = flags
         self._stdout = stdout
@@ -58,7 +63,7 @@ class Session:
         try:
             with (
                 closing(PrefillBar()) as bar,
-                closing(self._llm.stream(prompt, on_prefill=bar.update, **self._keywords)) as stream,
+                closing(self._session.stream(prompt, on_prefill=bar.update, **self._keywords)) as stream,
             ):
                 for delta in stream:
                     bar.close()
@@ -84,4 +89,4 @@ class Session:
             return None
         from foredraft.text import TextStream  # jinja2 and tokenizers would slow --help down
 
-        return OriginPainter(TextStream(self._llm._tokenizer, prompt, stop=()), self._stdout)
+        return OriginPainter(TextStream(self._session.tokenizer, prompt), self._stdout)

@@ -1,4 +1,4 @@
-"""From the three kinds of prompt to checked token ids."""
+"""Turning a prompt (a string, token ids or chat messages) into checked token ids. Every prompt goes through here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from foredraft.errors import ContextLengthError, RequestError, shown
-from foredraft.text import Tokenizer
+from foredraft.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -39,7 +39,8 @@ def prompt_ids(
     if isinstance(prompt, str):
         ids: Sequence[Any] = encoded(prompt, True) if prompt else []
     elif is_chat:
-        ids = encoded(tokenizer.render_chat(prompt, template_kwargs), False)  # the template writes the BOS
+        # The template writes whatever special tokens the model expects, so adding ours would double the BOS.
+        ids = encoded(tokenizer.render_chat(prompt, template_kwargs), False)
     else:
         ids = prompt
 

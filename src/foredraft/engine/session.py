@@ -1,0 +1,271 @@
+"""A loaded model that takes requests. The library, the server and every command generate through a session."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from foredraft.engine.loop import Engine
+from foredraft.engine.request import PrefillProgress, Request, RequestOptions, checked_lookahead
+from foredraft.engine.scheduler import Occupancy
+from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
+from foredraft.grammar import GrammarCompiler
+from foredraft.results import Delta, Result
+from foredraft.sampling import SamplingParams, Verifier
+from foredraft.text import Tokenizer
+from foredraft.text.prompts import Prompt, prediction_ids, prompt_ids, template_variables
+
+OnPrefill: TypeAlias = Callable[[int, int], object]
+"""Called after each chunk of a prompt, with the number of tokens read so far and the total."""
+
+_CLOSED = "this LLM is closed; make a new one"
+_REQUEST_OPTIONS = ("lookahead", "prediction", "use_cache", "chat_template_kwargs", "tools", "json_schema", "regex")
+_RECHECK_SECONDS = 0.5
+"""A waiting thread looks again after this, in case a Ctrl-C cost it its wake-up."""
+
+
+class Session:
+    """An engine with its tokenizer and defaults, which any number of threads may share.
+
+    Prepare a request with `options` and `request`, then `submit` it, and call `step` and `poll` until it is done.
+    `stream` and `run` do that for the caller. A session has no thread of its own: whichever caller needs output next
+    steps the engine for all the requests.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        *,
+        max_context: int,
+        eos_ids: frozenset[int],
+        sampling_defaults: Mapping[str, Any],
+        lookahead: int | None,
+        verifier: Verifier,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.has_chat_template = tokenizer.has_chat_template
+        self.vocab_size = engine.target.vocab_size
+        self.max_context = max_context
+        self.eos_ids = eos_ids
+        self.sampling_defaults: Mapping[str, Any] = MappingProxyType(dict(sampling_defaults))
+        self._lookahead = lookahead
+        self._verifier = verifier
+        self._grammars = GrammarCompiler(tokenizer, self.vocab_size, eos_ids)
+        self._engine: Engine | None = engine
+        """The only reference to the models, so that closing frees them."""
+        self._closed = False
+        # Always taken directly: a Condition's own `with` is Python code, which a Ctrl-C can cut in two.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._inside: int | None = None
+        """The thread that is running the engine."""
+
+    @property
+    def engine(self) -> Engine:
+        """For looking at the models and draft sources. Only the session may step it."""
+        if (engine := self._engine) is None or self._closed:
+            raise RequestError(_CLOSED)
+        return engine
+
+    def tokenize(self, prompt: Prompt, chat_template_kwargs: object = None, tools: object = None) -> list[int]:
+        """The token ids of a prompt. One that leaves no room for a reply is a ContextLengthError."""
+        variables = template_variables(chat_template_kwargs, tools)
+        return prompt_ids(prompt, variables, self.tokenizer, self.vocab_size, self.max_context)
+
+    def options(self, keywords: Mapping[str, Any], lark: str | None = None) -> RequestOptions:
+        """Check the keywords of `LLM.generate`, and fill in the defaults. `lark` is a grammar for the reply.
+
+        Compiling a grammar can be slow, so requests with the same options should share the result.
+        """
+        sampling = {name: value for name, value in keywords.items() if name not in _REQUEST_OPTIONS}
+        lookahead, prediction, use_cache, template_kwargs, tools, schema, regex = map(keywords.get, _REQUEST_OPTIONS)
+        if not isinstance(use_cache, (bool, type(None))):
+            raise RequestError(f"use_cache is {shown(use_cache)}; it must be True or False")
+        return RequestOptions(
+            template_variables=template_variables(template_kwargs, tools),
+            sampling=SamplingParams.resolve(sampling, self.sampling_defaults, self.vocab_size, _REQUEST_OPTIONS),
+            verifier=self._verifier,
+            eos_ids=self.eos_ids,
+            lookahead=self._lookahead if lookahead is None else checked_lookahead(lookahead),
+            prediction=prediction_ids(prediction, self.tokenizer, self.vocab_size),
+            use_cache=use_cache is not False,
+            grammar=self._grammars.compile(json_schema=schema, regex=regex, lark=lark),
+        )
+
+    def request(self, prompt: Prompt, options: RequestOptions) -> Request:
+        """A checked request, which does nothing until it is submitted."""
+        return self.choices(prompt, options, 1)[0]
+
+    def choices(self, prompt: Prompt, options: RequestOptions, count: int) -> list[Request]:
+        """Requests for `count` independent replies to one prompt. With a seed, the first is what `request` gives."""
+        ids = self.tokenize(prompt, options.template_variables)
+        return [Request(ids, options, n, self.tokenizer, self.vocab_size, self.max_context) for n in range(count)]
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            self.engine.scheduler.waiting.extend(requests)
+
+    def step(self) -> bool:
+        """Run one step of the engine if it has any request, and say whether it had."""
+        self._refuse_reentry()
+        if self._idle():
+            return False
+        self._enter(step_unless=self._idle)
+        return True
+
+    def wait(self, request: Request) -> None:
+        """Step the engine, or wait for the thread that does, until the request has something to poll or is done."""
+        self._refuse_reentry()
+        while not (request.outbox or request.done or self._engine is None):
+            self._enter(step_unless=lambda: bool(request.outbox or request.done))
+
+    def poll(self, request: Request, on_prefill: OnPrefill | None = None) -> Delta | None:
+        """The request's next delta if one is ready, or its error, raised. This never steps or waits."""
+        if self._engine is None and not (request.outbox or request.done):
+            raise RequestError(_CLOSED)
+        while request.outbox:
+            output = request.outbox.popleft()
+            if isinstance(output, ForedraftError):
+                raise output
+            if not isinstance(output, PrefillProgress):
+                return output
+            if on_prefill:
+                on_prefill(output.done, output.total)
+        return None
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Stop requests and free their caches, from any thread at any time. Finished ones are left as they are."""
+        unfinished = [request for request in requests if not request.done]
+        for request in unfinished:
+            request.done = True
+        if unfinished and (engine := self._engine):
+            engine.scheduler.cancellations = True
+        self._enter(None)
+
+    def stream(self, prompt: Prompt, *, on_prefill: OnPrefill | None = None, **keywords: Any) -> Stream:
+        return Stream(self, self.request(prompt, self.options(keywords)), on_prefill)
+
+    def run(self, requests: Sequence[Request]) -> list[list[Delta]]:
+        """Run the requests as one batch, and return the deltas of each. If one fails, the rest are cancelled."""
+        try:
+            self.submit(requests)
+            return [list(Stream(self, request, submitted=True)) for request in requests]
+        finally:
+            self.cancel(requests)
+
+    def occupancy(self) -> Occupancy:
+        """How busy the engine is. Safe from any thread, and never waits for a step."""
+        engine = self._engine
+        return engine.scheduler.occupancy() if engine else Occupancy()
+
+    def close(self) -> None:
+        """Fail every request and free the models. From inside a step (a signal handler), that happens as it ends."""
+        self._closed = True
+        while self._engine is not None and self._inside != threading.get_ident():
+            self._enter(step_unless=lambda: self._engine is None)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _idle(self) -> bool:
+        engine = self._engine
+        return not (engine and (engine.scheduler.waiting or engine.scheduler.running))
+
+    def _refuse_reentry(self) -> None:
+        if self._inside == threading.get_ident():
+            raise RequestError("a drafter cannot call the LLM that it drafts for; give it an LLM of its own")
+
+    def _enter(self, step_unless: Callable[[], bool] | None) -> None:
+        """Wait until the engine is free, step it, and clear away finished requests.
+
+        It gives up as soon as `step_unless()` is true. With None it neither waits nor steps.
+        """
+        thread, entered = threading.get_ident(), False
+        try:
+            with self._lock:
+                while step_unless and self._inside is not None and not step_unless():
+                    self._changed.wait(_RECHECK_SECONDS)
+                engine = self._engine
+                if engine is None or self._inside is not None or (step_unless and step_unless()):
+                    return
+                entered = True
+                self._inside = thread
+            if step_unless and not self._closed:
+                engine.step()
+            with self._lock:  # so that whatever was cancelled until now is seen
+                self._tidy(engine)
+                entered, self._inside = False, None
+        finally:
+            if entered:
+                self._inside = None
+            with self._lock:
+                self._changed.notify_all()
+
+    def _tidy(self, engine: Engine) -> None:
+        if self._closed:
+            engine.abort(GenerationError(_CLOSED))
+            engine.scheduler.forget_prefixes()
+            self._engine = None
+        else:
+            engine.scheduler.retire()
+
+
+class Stream:
+    """An iterator over one request's deltas. The request starts at the first read, and any thread may `close` it."""
+
+    def __init__(
+        self,
+        session: Session,
+        request: Request,
+        on_prefill: OnPrefill | None = None,
+        *,
+        on_result: Callable[[Result], None] | None = None,
+        submitted: bool = False,
+    ) -> None:
+        self._session = session
+        self._request = request
+        self._on_prefill = on_prefill
+        self._on_result = on_result
+        self._submitted = submitted
+        self._closed = False
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            delta = self._read()
+        except BaseException:
+            self.close()
+            raise
+        if delta.result and self._on_result:
+            self._on_result(delta.result)
+        return delta
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._session.cancel([self._request])
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _read(self) -> Delta:
+        if not (self._submitted or self._closed):
+            self._submitted = True
+            self._session.submit([self._request])
+        while not self._closed:
+            self._session.wait(self._request)
+            ended = self._request.done  # before polling, as another thread's step may add the last delta meanwhile
+            delta = self._session.poll(self._request, self._on_prefill)
+            if delta and not self._closed:
+                return delta
+            if ended:
+                break
+        raise StopIteration
