@@ -1,4 +1,4 @@
-"""What the scripts that start other processes share."""
+"""What the scripts share: the reference models, an argument type, and error handling."""
 
 import argparse
 import signal
@@ -8,6 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 from foredraft import ForedraftError
 
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -16,8 +19,8 @@ def positive(text: str) -> int:
 
 
 @contextmanager
-def cleaning_up(interrupted: str = "Interrupted.") -> Iterator[ExitStack]:
-    """A stack that unwinds on SIGTERM too, so that no process is left running. An error becomes one line."""
+def cleaning_up() -> Iterator[ExitStack]:
+    """An exit stack that unwinds on SIGTERM too, so that no server is left running. An error becomes one line."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with ExitStack() as stack:
@@ -25,4 +28,4 @@ def cleaning_up(interrupted: str = "Interrupted.") -> Iterator[ExitStack]:
     except (ForedraftError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit(interrupted)
+        sys.exit("Interrupted.")

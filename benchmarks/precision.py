@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import TARGET
 
+from benchmarks.command import TARGET
 from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
@@ -20,7 +20,7 @@ FORMATS = [("original", True), ("original", False), ("int8", False), ("int4", Fa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.precision", description=__doc__)
     parser.add_argument("--model", default=TARGET)
     name = parser.parse_args().model
     ids = AutoTokenizer.from_pretrained(name)(TEXT + Path(__file__).with_name("edits.txt").read_text()).input_ids[:256]

@@ -6,7 +6,6 @@ It fails on a 5xx, a hang, a wrong answer, growing memory, or a cache or connect
 import argparse
 import json
 import random
-import signal
 import sys
 import tempfile
 import time
@@ -20,9 +19,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.command import positive
-from benchmarks.serving import HOST, foredraft_server
-from foredraft import ForedraftError
+from benchmarks.command import cleaning_up, positive
+from benchmarks.servers import HOST, foredraft_server
 from tests.support.checkpoints import write_checkpoint
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -227,19 +225,15 @@ def main() -> None:
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--clients", type=positive, default=32)
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no server is left running
-    with tempfile.TemporaryDirectory() as folder:
+    with cleaning_up(), tempfile.TemporaryDirectory() as folder:
         flags = ["--model", options.model]
         if options.model is None:
             sizes = {"max_position_embeddings": 1024, "num_key_value_heads": 4}
             target, draft = (write_checkpoint(Path(folder, str(noise)), perturb=noise, **sizes) for noise in (0, 0.1))
             # So little cache memory that requests have to wait for it.
             flags = ["--model", target, "--draft", draft, "--draft", "lookup", "--cache-bytes", "12MB", "--threads", 1]
-        try:
-            with foredraft_server(*flags, "--max-queue", max(256, 8 * options.clients)) as port:
-                faults = _soak(port, options.requests, options.clients)
-        except (ForedraftError, OSError) as error:
-            sys.exit(f"error: {error}")
+        with foredraft_server(*flags, "--max-queue", max(256, 8 * options.clients)) as port:
+            faults = _soak(port, options.requests, options.clients)
     if faults:
         sys.exit("\n".join([f"Failed, with {len(faults)} faults:", *faults[:20]]))
     print("Passed.")

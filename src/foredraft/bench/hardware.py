@@ -1,4 +1,4 @@
-"""What a run was measured on."""
+"""The machine that a run is measured on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Hardware:
 
 def describe_hardware(instruction_set: str, threads: int) -> Hardware:
     return Hardware(
-        processor=_processor(),
+        processor=processor_name(),
         instruction_set=instruction_set,
         threads=threads,
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
@@ -33,7 +33,7 @@ def describe_hardware(instruction_set: str, threads: int) -> Hardware:
     )
 
 
-def _processor() -> str:
+def processor_name() -> str:
     with suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "darwin":
             command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]

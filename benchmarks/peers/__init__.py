@@ -1,1 +1,0 @@
-"""Foredraft against other engines. docs/peers.md says how to set them up."""
