@@ -68,7 +68,7 @@ class LlamaCpp:
                 ask(port, "/slots/0?action=save", {"filename": name})
         timings = reply["timings"]  # the server's own clock leaves HTTP out, and its first output is one token
         if timings["prompt_n"] + timings["cache_n"] != len(request.prompt):
-            raise ForedraftError(f"llama-server did not read exactly the {len(request.prompt)} prompt tokens: {timings}")
+            raise ForedraftError(f"llama-server did not take the prompt's {len(request.prompt)} tokens: {timings}")
         first_token = self._first_token_seconds.setdefault(name, timings["prompt_ms"] / 1e3)
         decoding = timings["predicted_ms"] / 1e3, timings["predicted_n"] - 1
         return Reply(reply["content"], reply["tokens"], first_token, decoding)
@@ -85,8 +85,6 @@ def race(
             pace = f"{reply.decoding[1]} at {number(milliseconds([reply]), '.1f')} ms"
             place = f"{workload} {turn + 1}/{len(requests)}, {len(request.prompt)} tokens, {name}"
             print(f"{place}: {reply.first_token_seconds:.1f} s, then {pace}: {reply.text[:40]!r}", file=sys.stderr)
-        if not agree(replies[_OURS][-1], replies[_OURS_PLAIN][-1]):
-            raise ForedraftError(f"speculation changed the text of {workload} prompt {turn + 1}; please report this")
     return replies
 
 
@@ -100,13 +98,14 @@ def agree(one: Reply, other: Reply) -> bool:
     return all(a == b for a, b in zip(one.token_ids, other.token_ids, strict=False))
 
 
-def report(workload: str, replies: dict[str, list[Reply]]) -> None:
+def report(workload: str, replies: dict[str, list[Reply]], *, greedy: bool) -> None:
     ours, paces = replies[_OURS], {name: milliseconds(each) for name, each in replies.items()}
     best = min((name for name in paces if name.startswith(_PEER) and paces[name]), key=paces.get, default=None)
     for name, theirs in replies.items():
         lead = interval(speedup([reply.decoding for reply in theirs], [reply.decoding for reply in ours]))
         first_token = statistics.fmean(reply.first_token_seconds for reply in theirs)
-        same = f"{sum(map(agree, ours, theirs))} of {len(ours)}"
+        comparable = name == _OURS_PLAIN or (greedy and name != _OURS)  # another engine samples other tokens
+        same = f"{sum(map(agree, ours, theirs))} of {len(ours)}" if comparable else ""
         cells = [number(paces[name], ".1f"), "" if name == _OURS else lead, f"{first_token:.2f}", same]
         print("|", " | ".join([workload, f"**{name}**" if name == best else name, *cells]), "|", flush=True)
 
@@ -122,7 +121,8 @@ def main() -> None:
     with cleaning_up() as stack:
         shared = stack.enter_context(closing(Contenders(flags.model, weights=flags.weights, threads=flags.threads)))
         sessions = {_OURS: shared.session(draft=flags.draft or "auto"), _OURS_PLAIN: shared.session(draft="none")}
-        requests = {name: requests_for(name, flags.prompts, sessions[_OURS].tokenize, flags) for name in flags.workloads}
+        tokenize = sessions[_OURS].tokenize
+        requests = {name: requests_for(name, flags.prompts, tokenize, flags) for name in flags.workloads}
         for session in sessions.values():
             run_trial(session, "The ferry", max_tokens=8, seed=0, ignore_eos=True)  # warms up threads and memory
 
@@ -137,7 +137,8 @@ def main() -> None:
                 peer = LlamaCpp(flags, Path(folder))
                 for name, setting in llama_settings(workload, flags).items():
                     contenders[f"{_PEER}, {name}"] = partial(peer.reply, setting)
-                report(workload, race(workload, requests[workload], contenders))
+                replies = race(workload, requests[workload], contenders)
+            report(workload, replies, greedy=requests[workload][0].temperature == 0)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def streamed_tokens(port: int, fields: dict[str, Any], request: Request) -> int:
     last = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")][-1]
     usage = last.get("usage") or {}
     if usage.get("prompt_tokens") != len(request.prompt) or usage.get("prompt_tokens_details", {}).get("cached_tokens"):
-        raise ForedraftError(f"a server failed, or did not read exactly the {len(request.prompt)} prompt tokens: {last}")
+        raise ForedraftError(f"a server failed, or did not read the prompt's {len(request.prompt)} tokens: {last}")
     return usage["completion_tokens"]
 
 

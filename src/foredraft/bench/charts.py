@@ -21,7 +21,7 @@ _LEGEND_TOP, _LEGEND_PITCH, _LEGEND_KEY = 296, 20, 36
 
 @dataclass(frozen=True)
 class Axis:
-    """From zero, so that lengths can be compared."""
+    """An axis that starts at zero, so that lengths can be compared."""
 
     label: str
     ticks: Sequence[float]
@@ -80,7 +80,7 @@ class Panels:
 
     @property
     def legend(self) -> list[tuple[Series, int, int]]:
-        """Each series with its place. They wrap as words do."""
+        """Each series with the x and y of its legend entry. Entries wrap at the panels' width."""
         entries, x, y = [], MARGIN, _LEGEND_TOP
         for series in self.charts[0].series:
             width = _LEGEND_KEY + _width_of(series.name)
@@ -116,13 +116,13 @@ class BarChart:
 
     @property
     def label_widths(self) -> tuple[int, int]:
-        """For the groups and for the names. The bars keep about half of the width."""
+        """The widths of the two columns of labels, capped so that the bars keep about half of the chart."""
         groups, names = [_width_of(bar.group) for bar in self.bars], [_width_of(bar.name) for bar in self.bars]
         return min(max(groups), self.width // 6), min(max(names), self.width // 4)
 
 
 def fitted(label: str, width: float) -> str:
-    """Less its middle if it is too wide, as paths differ at their ends. XML has no place for control characters."""
+    """The label, shortened in the middle to fit `width`, and without control characters, which XML forbids."""
     label = "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in label)
     kept, shown = len(label), label
     while kept and _width_of(shown) > width:
@@ -144,7 +144,7 @@ def axis_up_to(label: str, highest: float) -> Axis:
 
 
 def bar_chart(label: str, bars: Sequence[Bar]) -> BarChart:
-    """An interval from two or three prompts can be vast, so it may run off the end rather than flatten the bars."""
+    """A chart scaled to its bars. An interval from a few prompts can be vast, so it may run off the end."""
     longest = max((max(bar.measured.value, bar.predicted or 0) for bar in bars), default=1)
     reach = max((bar.measured.high or 0 for bar in bars), default=1)
     return BarChart(axis_up_to(label, max(1, longest, min(reach, 1.5 * longest))), bars)

@@ -19,7 +19,7 @@ from foredraft.errors import RequestError
 
 
 class OutputFolder:
-    """Without a path, it is a new folder named after the time. Nothing is made until `create`."""
+    """A run's output folder: `path`, or else a new one named after the time. Nothing is made until `create`."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path(f"{FORMAT}-{datetime.now():%Y%m%d-%H%M%S}")
@@ -54,7 +54,7 @@ class OutputFolder:
                 raise RequestError(f"{path} is not from foredraft bench; move it, or give another --output")
 
     def _replace(self, path: Path, text: str) -> None:
-        """In one step, so that a kill leaves no part of a file, which the next run might not know as its own."""
+        """Write a file atomically. The next run would refuse a half-written one as someone else's."""
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=self.path) as scratch:
             whole = Path(scratch, path.name)
             whole.write_text(text, encoding="utf-8", errors="replace")

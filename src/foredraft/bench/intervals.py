@@ -48,7 +48,7 @@ def mean_score(scores: Sequence[float]) -> Estimate:
 
 
 def pass_rate(scores: Sequence[float]) -> Estimate:
-    """The mean of scores that are 0 or 1, with Wilson's interval, which stays honest when all or none pass."""
+    """The mean of scores that are 0 or 1, with Wilson's interval, which holds up when all or none pass."""
     rate, count = float(np.mean(scores)), len(scores)
     weight = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2 / count
     centre = (rate + weight / 2) / (1 + weight)
@@ -57,7 +57,10 @@ def pass_rate(scores: Sequence[float]) -> Estimate:
 
 
 def t_quantile(degrees: int) -> float:
-    """The half-width of Student's interval. With t = sqrt(degrees) tan(x), x has the density cos(x)^(degrees - 1)."""
+    """The two-sided critical value of Student's t, by numerical integration, since SciPy is not a dependency.
+
+    Substituting t = sqrt(degrees) tan(x) gives x a finite range, and a density proportional to cos(x)^(degrees - 1).
+    """
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
     return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))

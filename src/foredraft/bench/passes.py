@@ -1,4 +1,4 @@
-"""The cost model: single passes timed apart from any generation, and what a run's passes would cost at those prices."""
+"""The cost model: the time of one forward pass by its number of rows, and the speed-up that those times predict."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ class CostCurve:
     seconds: list[float]
 
     def cost(self, rows: int) -> float:
-        """Past the last measurement, time is taken to be proportional to the rows."""
+        """Seconds for a pass: interpolated between measurements, and proportional to the rows past the last."""
         return float(np.interp(rows, self.rows, self.seconds)) * max(1, rows / self.rows[-1])
 
 
 def measure_costs(models: Sequence[CountedModel]) -> list[CostCurve]:
-    """Models and row counts take turns, so that a drift in the machine's speed hits them alike.
+    """Time each model's passes. Models and row counts take turns, so that the machine's drift hits them alike.
 
-    The order of the rows is shuffled, or one row, the unit of every prediction, would always follow another model.
+    The row counts are shuffled. Otherwise the one-row pass would always start cold, straight after another model's.
     """
     rng = np.random.default_rng(0)
     times: dict[CountedModel, dict[int, list[float]]] = {
@@ -57,10 +57,10 @@ def measure_costs(models: Sequence[CountedModel]) -> list[CostCurve]:
 def predicted_speedup(
     curves: Sequence[CostCurve], passes: Sequence[Mapping[str, Sequence[Sequence[int]]]], tokens: int
 ) -> float | None:
-    """The cost of `tokens` plain steps over that of the passes which gave them. The first curve is the target's.
+    """The predicted time of `tokens` plain steps over that of the passes really made. The target's curve is first.
 
-    `passes` holds each run's (rows, count) pairs by model. No time from the runs goes in. At a fixed K this is the
-    usual formula: tokens per round, over the cost of K draft steps and K + 1 target rows in plain steps.
+    `passes` holds each run's (rows, count) pairs by model. The runs' own times are not used. At a fixed K
+    this is the usual formula: tokens per round, over the cost of K draft steps and K + 1 rows in plain steps.
     """
     spent = sum(
         count * curve.cost(rows) for run in passes for curve in curves for rows, count in run.get(curve.model, ())

@@ -16,7 +16,7 @@ PlotName: TypeAlias = Literal[
 Plots: TypeAlias = dict[PlotName, Panels | BarChart]
 
 _THIRD, _HALF = 320, 480
-"""Of a page's width."""
+"""Chart widths in pixels: a third and a half of the report's page."""
 
 
 def plots_of(results: Results) -> Plots:

@@ -14,7 +14,7 @@ from foredraft.bench.results import Results, Row
 
 SVG_OPENING = "<!-- foredraft bench -->\n"
 HTML_OPENING = f"<!doctype html>{SVG_OPENING}"
-"""How a later run knows a file as one that it may replace."""
+"""The first bytes of each file, by which a later run knows that it may replace the file."""
 
 _TITLES = {
     "speedup": "Speculative against plain decoding",
@@ -36,7 +36,7 @@ def html_report(results: Results) -> str:
 
 
 def svg_plots(results: Results) -> dict[PlotName, str]:
-    """Away from the report, a plot has to say what it was measured on."""
+    """Each plot as an SVG file, with a caption that names the model and the processor."""
     template, hardware = _template("plot.svg"), results.hardware
     threads = f"{hardware.threads} thread{'s' * (hardware.threads > 1)}"
     caption = f"{PurePath(results.model).name or results.model} · {hardware.processor}, {threads}"

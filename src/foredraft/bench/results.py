@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.bench.config import Experiment
 from foredraft.bench.hardware import Hardware
 from foredraft.bench.intervals import Estimate, speedup
 from foredraft.bench.passes import CostCurve, predicted_speedup
-from foredraft.bench.plan import Experiment
 from foredraft.bench.trials import Trial
 from foredraft.bench.workloads import Workload
 
@@ -74,7 +74,7 @@ class Results:
     turns: list[Turn]
 
     def rows_of(self, workload: str | None) -> list[Row]:
-        """In the order of the contenders."""
+        """A workload's rows, in the order of the contenders."""
         return [row for row in self.rows if row.workload == workload]
 
 
@@ -86,7 +86,7 @@ def summarise(
     costs: Sequence[CostCurve],
     quality: Estimate | None = None,
 ) -> Row:
-    """`trials` and `plain` are on the same prompts, in the same order."""
+    """One contender's row of results. `trials` and `plain` are on the same prompts, in the same order."""
     seconds = sum(trial.decode_seconds for trial in trials)
     decoded = sum(trial.decode_tokens for trial in trials)
     calls = sum(trial.decode_calls for trial in trials)

@@ -1,4 +1,4 @@
-"""Carrying out a plan: the contenders take turns prompt by prompt, and each finished turn goes into the journal."""
+"""Running a benchmark: the contenders take turns prompt by prompt, and each finished turn goes into the journal."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 
 import foredraft
 from foredraft.bench import paper, quality
-from foredraft.bench.contenders import Contenders, CountedModel
+from foredraft.bench.config import BenchConfig
+from foredraft.bench.contenders import Contenders
 from foredraft.bench.folder import OutputFolder
 from foredraft.bench.hardware import describe_hardware
 from foredraft.bench.intervals import Estimate, mean_score, pass_rate
 from foredraft.bench.passes import CostCurve, measure_costs
-from foredraft.bench.plan import Plan
 from foredraft.bench.results import FORMAT, Contender, Results, Row, Turn, summarise
 from foredraft.bench.trials import Trial, in_turn, run_trial
 from foredraft.bench.workloads import Case, Workload
@@ -36,34 +36,38 @@ _WARM_UP_TOKENS = 8
 
 
 @contextmanager
-def loaded(plan: Plan) -> Iterator[Run]:
+def loaded(config: BenchConfig) -> Iterator[Run]:
     """Load the models and check the prompts against them. Nothing is written yet."""
-    with closing(Contenders(plan.model, **plan.arguments)) as shared:
-        yield Run(plan, shared)
+    with closing(Contenders(config.model, **config.arguments)) as shared:
+        yield Run(config, shared)
 
 
 class Run:
-    def __init__(self, plan: Plan, shared: Contenders) -> None:
-        self._plan = plan
-        self._contenders = _line_up(plan, shared)
-        self._llms = {draft: shared.session(draft=draft) for draft in dict.fromkeys(c.draft for c in self._contenders)}
+    """A benchmark whose models are loaded and whose prompts are tokenised."""
+
+    def __init__(self, config: BenchConfig, shared: Contenders) -> None:
+        self._config = config
+        self._contenders = _contenders_for(config, shared)
+        self._sessions = {
+            draft: shared.session(draft=draft) for draft in dict.fromkeys(c.draft for c in self._contenders)
+        }
         self._models = shared.models
         self._hardware = describe_hardware(shared.instruction_set, shared.threads)
-        self._chat = self._llms[PLAIN.draft].has_chat_template and not plan.raw
-        if not self._chat and not plan.raw:
+        self._chat = self._sessions[PLAIN.draft].has_chat_template and not config.raw
+        if not self._chat and not config.raw:
             log.info("The model has no chat template, so it continues each prompt as it is (--raw).")
-        self._workloads = {workload.name: workload for workload in plan.workloads}
+        self._workloads = {workload.name: workload for workload in config.workloads}
         self._prompts = {
             (workload.name, index): self._tokens(workload, case)
-            for workload in plan.workloads
+            for workload in config.workloads
             for index, case in enumerate(workload.cases)
         }
 
     def finish(self, folder: OutputFolder, on_progress: OnProgress) -> Results:
-        """Measure whatever the folder's journal lacks."""
+        """Measure the prompts that are not yet in the folder's journal, and return the results for all of them."""
         folder.create()
-        with Journal(folder.journal, FORMAT, self._identity()) as journal:
-            costs, turns = _read_back(journal)
+        with Journal(folder.journal, FORMAT, self._journal_settings()) as journal:
+            costs, turns = _read_journal(journal)
             if turns:
                 log.info("Resuming from %s, with %d of %d prompts done.", folder.path, len(turns), len(self._prompts))
             else:
@@ -77,16 +81,16 @@ class Run:
                 turns.append(turn)
             return self._results(costs, turns)
 
-    def _identity(self) -> dict[str, Any]:
-        """Whatever would make two runs' measurements unfit to mix."""
-        plan = self._plan
+    def _journal_settings(self) -> dict[str, Any]:
+        """The settings that a journal must match to be resumed, since measurements under others do not compare."""
+        config = self._config
         return {
-            **plan.arguments,
+            **config.arguments,
             "release": foredraft.__version__,
-            "experiment": plan.experiment,
-            "models": {model.name: _version_of(model) for model in self._models},
+            "experiment": config.experiment,
+            "models": {model.name: fingerprint(model.checkpoint.version()) for model in self._models},
             "hardware": [self._hardware.processor, self._hardware.instruction_set, self._hardware.threads],
-            "sampling": {workload.name: workload.options for workload in plan.workloads},
+            "sampling": {workload.name: workload.options for workload in config.workloads},
             "prompts": fingerprint(list(self._prompts.items())),
         }
 
@@ -101,31 +105,31 @@ class Run:
             for contender in in_turn(self._contenders, number):
                 on_progress(count, total, f"{name} {index + 1}/{len(workload.cases)}, {contender.name}")
                 options = workload.options | {"seed": index, "lookahead": contender.lookahead}
-                trials[contender.name] = run_trial(self._llms[contender.draft], prompt, self._models, **options)
+                trials[contender.name] = run_trial(self._sessions[contender.draft], prompt, self._models, **options)
                 count += 1
             yield Turn(name, index, trials)
 
     def _results(self, costs: list[CostCurve], turns: Sequence[Turn]) -> Results:
         by_prompt = {(turn.workload, turn.case): turn for turn in turns}
         turns = [by_prompt[key] for key in self._prompts]
-        plan = self._plan
+        config = self._config
         rows: list[Row] = []
-        for workload in plan.workloads:
+        for workload in config.workloads:
             rows += self._rows(workload, [turn for turn in turns if turn.workload == workload.name], costs)
-        if plan.experiment == "speedup" and len(plan.workloads) > 1:
+        if config.experiment == "speedup" and len(config.workloads) > 1:
             rows += self._rows(None, turns, costs)
         return Results(
             foredraft=foredraft.__version__,
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            experiment=plan.experiment,
-            model=plan.model,
-            arguments=plan.arguments,
+            experiment=config.experiment,
+            model=config.model,
+            arguments=config.arguments,
             chat_template=self._chat,
             hardware=self._hardware,
             contenders=self._contenders,
             rows=rows,
             pass_costs=costs,
-            workloads=plan.workloads,
+            workloads=config.workloads,
             turns=turns,
         )
 
@@ -137,19 +141,19 @@ class Run:
             yield summarise(name, contender.name, trials, plain, costs, score)
 
     def _quality(self, workload: Workload, contender: Contender, trials: Sequence[Trial]) -> Estimate | None:
-        if self._plan.experiment != "table1":
+        if self._config.experiment != "table1":
             return None
         replies = [trial.text for trial in trials]
         if workload.task != "humaneval":
             return mean_score(quality.rouge_2(workload.cases, replies))
-        if not self._plan.run_code:
+        if not self._config.run_code:
             return None
         log.info("Running the tests of %d programs from %s decoding.", len(replies), contender.name)
         return pass_rate(quality.passes_tests(workload.cases, replies))
 
     def _tokens(self, workload: Workload, case: Case) -> list[int]:
         prompt = case.prompt
-        tightest = min(self._llms.values(), key=lambda llm: llm.max_context)
+        tightest = min(self._sessions.values(), key=lambda session: session.max_context)
         try:
             if not self._chat and isinstance(prompt[0], dict):
                 prompt = "\n\n".join(message["content"] for message in normalise_messages(prompt))
@@ -164,33 +168,28 @@ class Run:
         return tokens
 
     def _warm_up(self) -> None:
-        """On the first token of a prompt, which teaches a drafter nothing about what is measured."""
+        """Generate a few untimed tokens. The prompt is one token, so no drafter sees text that will be measured."""
         prompt = next(iter(self._prompts.values()))[:1]
-        for llm in self._llms.values():
-            run_trial(llm, prompt, max_tokens=_WARM_UP_TOKENS, seed=0, ignore_eos=True)
+        for session in self._sessions.values():
+            run_trial(session, prompt, max_tokens=_WARM_UP_TOKENS, seed=0, ignore_eos=True)
 
 
-def _line_up(plan: Plan, shared: Contenders) -> list[Contender]:
-    drafts = plan.arguments["draft"]
-    if plan.experiment == "speedup":
+def _contenders_for(config: BenchConfig, shared: Contenders) -> list[Contender]:
+    drafts = config.arguments["draft"]
+    if config.experiment == "speedup":
         names = [PurePath(draft).name for draft in drafts]
         if len({PLAIN.name, "", *names}) < len(drafts) + 2:
             names = [f"draft {draft}" for draft in drafts]
-        return [PLAIN, *(Contender(*pair, plan.arguments["lookahead"]) for pair in zip(names, drafts, strict=True))]
+        return [PLAIN, *(Contender(*pair, config.arguments["lookahead"]) for pair in zip(names, drafts, strict=True))]
     # `auto` would add lookup, and the paper has a draft model alone.
     if (draft := shared.sibling() if drafts == ["auto"] else drafts[0]) is None:
-        raise RequestError(f"no draft model is known for {plan.model}; name one with -d")
-    if plan.experiment == "table1":
+        raise RequestError(f"no draft model is known for {config.model}; name one with -d")
+    if config.experiment == "table1":
         return [PLAIN, Contender("speculative", draft, paper.TABLE_LOOKAHEAD)]
     return [Contender(f"K = {k}", draft, k) if k else PLAIN for k in paper.FIGURE_LOOKAHEADS]
 
 
-def _version_of(model: CountedModel) -> str:
-    """Changes if the weights are saved again. A Hub snapshot's folder is named after its commit."""
-    return fingerprint(model.checkpoint.version())
-
-
-def _read_back(journal: Journal) -> tuple[list[CostCurve], list[Turn]]:
+def _read_journal(journal: Journal) -> tuple[list[CostCurve], list[Turn]]:
     costs, turns = [], []
     for line, entry in enumerate(journal.entries, 2):
         try:

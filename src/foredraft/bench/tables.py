@@ -151,7 +151,7 @@ def _subsets(results: Results) -> str:
 
 
 def _cut_short(results: Results) -> list[str]:
-    """A program that is cut off usually fails, which says more about the limit than about the model."""
+    """Notes on programs that reached the token limit. They usually fail, through no fault of the model."""
     notes = []
     for workload in results.workloads:
         limit, turns = (
@@ -165,7 +165,7 @@ def _cut_short(results: Results) -> list[str]:
 
 
 def _undrafted(results: Results) -> list[str]:
-    """At a fixed K these are plain decoding under another name."""
+    """A note on speculative replies in which nothing was drafted, which were in effect decoded plainly."""
     trials = [turn.trials[contender.name] for turn in results.turns for contender in results.contenders[1:]]
     if count := sum(not trial.drafted for trial in trials if trial.decode_tokens > 1):
         return [f"The draft made no guess in {count} of {len(trials)} replies; foredraft check may say why."]
@@ -173,7 +173,7 @@ def _undrafted(results: Results) -> list[str]:
 
 
 def _sameness(results: Results) -> list[str]:
-    """Only greedy decoding and the coupled verifier promise the very same tokens. The others promise their law."""
+    """A note on how many replies equal plain decoding's, where they must: greedy, or under the coupled verifier."""
     coupled = results.arguments["verifier"] in ("auto", "coupled")
     promised = [each.name for each in results.workloads if coupled or each.options["temperature"] == 0]
     rows = [row for name in promised for row in results.rows_of(name)[1:]]

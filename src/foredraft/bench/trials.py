@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Trial:
-    """The `decode_` fields and `passes` cover what came after the first output. The other counts cover all of it."""
+    """One timed reply. The `decode_` fields and `passes` leave out the first output; other counts include it."""
 
     text: str
     token_ids: list[int]
@@ -65,6 +65,6 @@ def run_trial(session: Session, prompt: Prompt, models: Sequence[CountedModel] =
 
 
 def in_turn(contenders: Sequence[T], turn: int) -> list[T]:
-    """A different one goes first each turn, so that none always gains or loses by its place."""
+    """The contenders, rotated so that a different one goes first each turn and none always gains by its place."""
     first = turn % len(contenders)
     return [*contenders[first:], *contenders[:first]]

@@ -35,6 +35,8 @@ _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction",
 
 @dataclass(frozen=True)
 class Case:
+    """One prompt, with its line in its file."""
+
     line: int
     prompt: Any
     """Text to continue, token ids or chat messages."""
@@ -106,7 +108,7 @@ def read_workloads(path: Path) -> list[Workload]:
 
 
 def _cases(records: Sequence[Record], parse: Callable[[int, Any], Case], path: Path) -> list[Case]:
-    """One bad record refuses the file: leaving it out would quietly change which prompts are measured."""
+    """Parse every record. A bad one is an error, since leaving it out would change which prompts are measured."""
     cases = []
     for record in records:
         try:
@@ -153,7 +155,7 @@ def _own(line: int, record: Any) -> Case:
 
 
 def _reference(record: Any, field: str) -> str | None:
-    """Only Table 1 needs it, and then only for the cases that are picked."""
+    """The reference answer, if any. A missing one is an error only later, if Table 1 picks this case."""
     text = record.get(field)
     return text if isinstance(text, str) and text.strip() else None
 

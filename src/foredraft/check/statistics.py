@@ -20,7 +20,7 @@ _MOST_CELLS = 100
 
 
 class FitTest(Generic[Outcome]):
-    """For `samples` independent draws from `law`."""
+    """Tests whether `samples` independent draws follow the distribution `law`. Rare outcomes are pooled in cells."""
 
     def __init__(self, law: Mapping[Outcome, float], samples: int, rng: np.random.Generator) -> None:
         self._samples = samples
@@ -38,13 +38,13 @@ class FitTest(Generic[Outcome]):
         return outcome in self._cells
 
     def p_value(self, outcomes: Iterable[Outcome]) -> float:
-        """Counting the sample among the simulations makes P(p <= a) at most a, for any a and any number of them."""
+        """The Monte Carlo p-value. Counting the sample as one of the simulations makes P(p <= a) at most a."""
         counts = np.bincount([self._cells[outcome] for outcome in outcomes], minlength=self.cells)
         as_bad = np.count_nonzero(self._null >= self._statistic(counts) - 1e-9)
         return float((as_bad + 1) / (len(self._null) + 1))
 
     def detectable(self, level: float) -> float:
-        """The share of probability which, however it is moved between cells, is noticed with a chance of about POWER.
+        """The smallest bias, in total variation between cells, that is detected with a chance of about POWER.
 
         Moving a share d gives the statistic a noncentrality c of at least 4 n d², and so a mean of f + c and a variance
         of 2 f + 4 c. This solves for the c that puts the critical value z deviations under the mean.

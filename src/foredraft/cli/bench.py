@@ -47,15 +47,15 @@ def bench(
     model: ModelFlags,
 ) -> None:
     """Measure speculative against plain decoding. Repeat -d to rank drafts."""
+    from foredraft.bench.config import Experiment, make_config
     from foredraft.bench.folder import OutputFolder  # numpy and the kernels would slow --help down
-    from foredraft.bench.plan import Experiment, make_plan
     from foredraft.bench.runner import loaded
     from foredraft.bench.tables import results_table
 
     arguments = dataclasses.asdict(model)
     arguments.update(draft=model.draft or ["auto"], lookahead=values.lookahead(model.lookahead))
     experiment: Experiment = "speedup" if paper is None else paper.value
-    plan = make_plan(
+    config = make_config(
         arguments.pop("model"),
         arguments,
         files or (),
@@ -67,7 +67,7 @@ def bench(
         run_code=run_generated_code,
     )
     folder, stdout = OutputFolder(output), Output()
-    with loaded(plan) as run, interruptible(), closing(Meter()) as meter:
+    with loaded(config) as run, interruptible(), closing(Meter()) as meter:
         results = run.finish(folder, functools.partial(meter.update, "Measuring"))
         folder.write(results)
     stdout.write(results_table(results).text())

@@ -1,4 +1,4 @@
-"""What to measure, checked before any model is loaded."""
+"""The configuration of a benchmark run, built from its flags and checked before any model is loaded."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PROMPTS: dict[Experiment, int] = {"speedup": 8, "table1": 32, "figure1": 8}
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchConfig:
     experiment: Experiment
     model: str
     arguments: dict[str, Any]
@@ -31,7 +31,7 @@ class Plan:
     run_code: bool
 
 
-def make_plan(
+def make_config(
     model: str,
     arguments: Mapping[str, Any],
     files: Sequence[Path] = (),
@@ -42,7 +42,7 @@ def make_plan(
     temperature: float | None = None,
     raw: bool = False,
     run_code: bool = False,
-) -> Plan:
+) -> BenchConfig:
     settings = _checked(Settings(**arguments), experiment)
     if experiment != "speedup" and temperature is not None:
         raise RequestError("--paper samples as the paper does; drop --temperature")
@@ -65,7 +65,7 @@ def make_plan(
         raise RequestError("--run-generated-code is for --paper table1 on a HumanEval file; add those or drop it")
     if experiment == "table1":
         _check_table(workloads, run_code)
-    return Plan(experiment, model, dataclasses.asdict(settings), workloads, raw, run_code)
+    return BenchConfig(experiment, model, dataclasses.asdict(settings), workloads, raw, run_code)
 
 
 def _checked(settings: Settings, experiment: Experiment) -> Settings:
@@ -82,7 +82,7 @@ def _checked(settings: Settings, experiment: Experiment) -> Settings:
 
 
 def _at_fixed_length(workload: Workload, tokens: int) -> Workload:
-    """The end token is held off, not ignored: what follows an ignored one is often repetition, easily guessed."""
+    """The workload with replies of exactly `tokens`. The end token is banned, since text past it is easy to guess."""
     options = {name: value for name, value in workload.options.items() if name != "stop"}
     return dataclasses.replace(workload, options=options | {"max_tokens": tokens, "min_tokens": tokens})
 
