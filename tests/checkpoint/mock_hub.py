@@ -1,4 +1,4 @@
-"""Just enough of the Hub's HTTP interface, on loopback, to serve one repository."""
+"""Just enough of the Hub's HTTP interface, on loopback, to serve a model and an adapter."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 REPO = "owner/model"
+ADAPTER = "owner/adapter"
 
 
 class MockHub(ThreadingHTTPServer):
@@ -21,13 +22,15 @@ class MockHub(ThreadingHTTPServer):
         self.gated = False
         self.failure = None
         """An HTTP status to answer everything with, "drop" to hang up, or "stall" to say nothing."""
+        self.hiccups = {}
+        """HTTP statuses to answer once, by a part of the path."""
         self._closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
-    def publish(self, folder, ref="main"):
+    def publish(self, folder, ref="main", repo=REPO):
         commit = f"{len(self.commits) + 1:040x}"
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
-        self.refs[ref] = commit
+        self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+        self.refs[repo, ref] = commit
         return commit
 
     def close(self):
@@ -46,16 +49,18 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         if hub.failure:
             return self._reply(hub.failure)
-        route = re.match(rf"/(?:api/models/{REPO}/revision|{REPO}/resolve)/([^/?]+)/?([^?]*)", self.path)
+        if hiccup := next((part for part in hub.hiccups if part in self.path), None):
+            return self._reply(hub.hiccups.pop(hiccup))
+        route = re.match(rf"(?:/api/models)?/({REPO}|{ADAPTER})/(?:revision|resolve)/([^/?]+)/?([^?]*)", self.path)
         if not route:
             return self._reply(401, error="RepoNotFound")
-        revision, file = map(unquote, route.groups())
-        commit = hub.refs.get(revision, revision)
+        repo, revision, file = map(unquote, route.groups())
+        commit = hub.refs.get((repo, revision), revision)
         if commit not in hub.commits:
             return self._reply(404, error="RevisionNotFound")
         files = hub.commits[commit]
         if not file:
-            info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self._reply(200, json.dumps(info).encode())
         if hub.gated:
             return self._reply(401, error="GatedRepo")

@@ -42,7 +42,7 @@ UNUSABLE = [
     pytest.param(damage, phrase, id=phrase)
     for damage, phrase in [
         (_keep_only("tiny-Q4_K_M.gguf"), "GGUF"),
-        (_keep_only("adapter_config.json", "adapter_model.safetensors"), "only an adapter"),
+        (_keep_only("adapter_config.json", "adapter_model.safetensors"), "'peft_type' to None"),
         (_keep_only("README.md"), "no config.json"),
         (_rename_weights("pytorch_model.bin"), "only pickled"),
         (_rename_weights("pytorch_model-00001-of-00002.bin"), "convert them to safetensors"),

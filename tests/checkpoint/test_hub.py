@@ -3,34 +3,13 @@ import os
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 
 from foredraft.checkpoint import hub as client
 from foredraft.checkpoint import open_checkpoint
-from tests.checkpoint.mock_hub import REPO, MockHub
+from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.refusals import UNUSABLE, refused
 from tests.support.checkpoints import write_checkpoint
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    # Older releases keep a copy of this, which would send requests to the real Hub.
-    template = "HUGGINGFACE_CO_URL_TEMPLATE"
-    monkeypatch.setattr(file_download, template, settings[template], raising=False)
-    monkeypatch.setattr(client, "CACHED_WAIT_SECONDS", 60)  # A busy machine must not look like a dead network.
-    yield server
-    server.close()
 
 
 @pytest.fixture
@@ -90,7 +69,7 @@ def test_each_revision_is_cached_apart(hub, folder):
 def test_the_cache_serves_when_the_hub_does_not(hub, folder, monkeypatch, failure):
     commit = hub.publish(folder)
     load()
-    monkeypatch.setattr(client, "CACHED_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     hub.failure = failure
     assert load().folder.path.name == commit
 
@@ -121,7 +100,7 @@ def test_an_update_takes_over_offline_only_once_it_has_its_weights(hub, folder):
 
 def test_uncached_weights_fail_without_retries_when_the_network_is_down(hub, folder):
     hub.publish(folder)
-    open_checkpoint(REPO)
+    (load().folder.path / "model-00002-of-00002.safetensors").unlink()
     hub.failure = "drop"
     checkpoint = open_checkpoint(REPO)
     hub.requests.clear()
@@ -132,7 +111,7 @@ def test_uncached_weights_fail_without_retries_when_the_network_is_down(hub, fol
 
 @pytest.mark.parametrize(
     ("failure", "phrase"),
-    [("drop", "check the network"), (403, "not found"), (404, "not found"), (503, "HTTP 503"), (200, "network")],
+    [("drop", "check the network"), (403, "not found"), (404, "not found"), (200, "network")],
 )
 def test_failures_with_nothing_cached_are_explained_without_retries(hub, failure, phrase):
     hub.failure = failure
@@ -141,8 +120,33 @@ def test_failures_with_nothing_cached_are_explained_without_retries(hub, failure
     assert len(hub.requests) == 1
 
 
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("request_for", ["/api/", "config.json", "00002-of"])
+def test_a_busy_hub_is_asked_again(hub, folder, status, request_for):
+    commit = hub.publish(folder)
+    hub.hiccups[request_for] = status
+    assert load().folder.path.name == commit
+    assert not hub.hiccups
+
+
+def test_a_hub_that_stays_busy_is_explained(hub):
+    hub.failure = 503
+    with refused(REPO, "HTTP 503"):
+        open_checkpoint(REPO)
+
+
+def test_additional_chat_templates_are_downloaded_and_work_offline(hub, folder):
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    hub.publish(folder)
+    for hub.failure in (None, "drop"):
+        tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+        assert load().tokenizer().render_chat([{"role": "user", "content": "hi"}], tools) == "with tools"
+
+
 def test_a_silent_hub_is_given_up_on(hub, monkeypatch):
-    monkeypatch.setattr(client, "UNCACHED_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     hub.failure = "stall"
     with refused("check the network"):
         open_checkpoint(REPO)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from foredraft.checkpoint.config import Config
 from foredraft.errors import ModelError
 
 MAX_JSON_BYTES = 64_000_000
+
+FileCheck: TypeAlias = Callable[[str, Collection[str]], None]
+"""Takes a folder's name and its files, and raises if they are not what is wanted."""
 
 
 @dataclass(frozen=True)
@@ -60,4 +63,5 @@ class Folder:
 
 
 def files_in(folder: Path) -> frozenset[str]:
-    return frozenset(path.name for path in folder.iterdir() if path.is_file())
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())

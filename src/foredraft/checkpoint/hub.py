@@ -1,38 +1,34 @@
-"""Models on the Hugging Face Hub: every file from one commit, and the cache when the Hub cannot be had."""
+"""Models on the Hugging Face Hub. The cache, retries and timeouts are those of `huggingface_hub`."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-import queue
 import re
 import sys
-import tempfile
-import threading
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
 from foredraft.checkpoint import layout
-from foredraft.checkpoint.folder import Folder, files_in
+from foredraft.checkpoint.folder import FileCheck, Folder, files_in
 from foredraft.errors import ModelError
-
-# How long to wait for the Hub's answer: briefly if the cache could serve instead, longer if it could not.
-CACHED_WAIT_SECONDS = 0.5
-UNCACHED_WAIT_SECONDS = 10.0
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
 class Snapshot(Folder):
-    """One commit of a repository. The cache names the folder after the commit."""
+    """One commit of a repository in the Hub's cache, which names the folder after the commit."""
 
     revision: str
     hub_failure: ModelError | None = None
+    """Why the Hub could not be asked, if the snapshot was found in the cache instead."""
 
     def fetch_weights(self, files: Collection[str]) -> None:
         if missing := [file for file in files if not (self.path / file).is_file()]:
@@ -42,92 +38,79 @@ class Snapshot(Folder):
                 raise ModelError(f"{self.name} has no {min(absent)}; use a model with complete safetensors weights")
             print(f"Downloading the weights of {self.name}", file=sys.stderr)
             _download(self.name, self.path.name, missing)
-        self.record_revision()
-
-    def record_revision(self) -> None:
-        """Point the cache's branch or tag at this commit, which downloading by commit does not do."""
-        commit, ref = self.path.name, self.path.parents[1] / "refs" / self.revision
-        with contextlib.suppress(OSError):  # A read-only cache still serves.
-            if self.revision == commit or (ref.is_file() and ref.read_text() == commit):
-                return
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parents[1]) as scratch:
-                staged = Path(scratch, "ref")
-                staged.write_text(commit)
-                staged.replace(ref)
+        # Only a download by branch moves the cache's branch, so offline runs keep the older commit until now.
+        if _cached_path(self.name, self.revision) != self.path:
+            with contextlib.suppress(ModelError):
+                _download(self.name, self.revision, layout.small_files(self.files)[:1])
 
     def _remedy(self, file: str) -> str:
         return f"run `hf download {self.name} {file} --revision {self.revision} --force-download`"
 
 
-def open_snapshot(repo: str, revision: str) -> Snapshot:
-    """Fetch a repository's small files, or find them in the cache."""
-    cached = _cached_snapshot(repo, revision)
-    complete = cached is not None and _has_weights(cached)
-    if cached and complete and _COMMIT.fullmatch(revision):
+def open_snapshot(repo: str, revision: str, check: FileCheck) -> Snapshot:
+    """Download a repository's small files, all from one commit. If the Hub does not answer, use the cache."""
+    cached = _cached_snapshot(repo, revision, check)
+    if cached and _COMMIT.fullmatch(revision) and _has_weights(cached):
         return cached
     try:
-        snapshot = _fetch_small_files(repo, revision, CACHED_WAIT_SECONDS if complete else UNCACHED_WAIT_SECONDS)
+        commit, files = _list_files(repo, revision, retry=cached is None)
+        check(repo, files)
+        paths = _download(repo, commit, layout.small_files(files))
     except ModelError as failure:
         if cached is None:
             raise
         return replace(cached, hub_failure=failure)
-    if not complete:  # A complete older commit stays in charge of offline runs until this one has its weights.
-        snapshot.record_revision()
-    return snapshot
+    return Snapshot(repo, paths[0].parent, files, revision)
 
 
-def _cached_snapshot(repo: str, revision: str) -> Snapshot | None:
+def _cached_path(repo: str, revision: str) -> Path | None:
     with _explained(repo, revision):
-        config = try_to_load_from_cache(repo, layout.CONFIG, revision=revision)
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        files = files_in(folder)
-    return Snapshot(repo, folder, files, revision) if layout.TOKENIZER in files else None
+        found = [
+            try_to_load_from_cache(repo, file, revision=revision) for file in (layout.CONFIG, layout.ADAPTER_CONFIG)
+        ]
+    return next((Path(file).parent for file in found if isinstance(file, str)), None)
+
+
+def _cached_snapshot(repo: str, revision: str, check: FileCheck) -> Snapshot | None:
+    if (path := _cached_path(repo, revision)) is None:
+        return None
+    try:
+        files = files_in(path)
+        check(repo, files)
+    except (ModelError, OSError):  # only partly downloaded
+        return None
+    return Snapshot(repo, path, files, revision)
 
 
 def _has_weights(cached: Snapshot) -> bool:
     with contextlib.suppress(ModelError):  # A bad index is reported when the weights are opened.
-        return layout.WEIGHTS in cached.files or cached.files.issuperset(layout.read_index(cached))
+        whole = cached.files & {layout.WEIGHTS, layout.ADAPTER_WEIGHTS}
+        return bool(whole) or cached.files.issuperset(layout.read_index(cached))
     return False
 
 
-def _fetch_small_files(repo: str, revision: str, wait_seconds: float) -> Snapshot:
+def _list_files(repo: str, revision: str, *, retry: bool) -> tuple[str, frozenset[str]]:
+    """The revision's commit and files. This is the request of `model_info`, which would not retry a 429 or a 503."""
     with _explained(repo, revision):
-        info = _model_info(repo, revision, wait_seconds)
-    if not info.sha or not _COMMIT.fullmatch(info.sha):
+        response = http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}",
+            headers=build_hf_headers(),
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+            retry_on_exceptions=(),  # with no network, each start would wait for a draft that cannot come
+            **({} if retry else {"retry_on_status_codes": ()}),  # type: ignore[arg-type]
+        )
+        hf_raise_for_status(response)
+        listing = response.json()
+        commit, files = str(listing.get("sha")), frozenset(file["rfilename"] for file in listing.get("siblings", ()))
+    if not _COMMIT.fullmatch(commit):
         raise ModelError(f"{repo}: {constants.ENDPOINT} named no commit; check HF_ENDPOINT and any proxy")
-    files = frozenset(sibling.rfilename for sibling in info.siblings or ())
-    layout.check_files(repo, files)
-    paths = _download(repo, info.sha, (file for file in layout.SMALL_FILES if file in files))
-    return Snapshot(repo, paths[0].parent, files, revision)
+    return commit, files
 
 
-def _model_info(repo: str, revision: str, wait_seconds: float) -> ModelInfo:
-    """Ask from a thread, as the HTTP client's timeout applies per address and does not cover a stuck name lookup."""
-    api = HfApi()
-    answers: queue.SimpleQueue[ModelInfo | Exception] = queue.SimpleQueue()
-
-    def ask() -> None:
-        try:
-            answers.put(api.model_info(repo, revision=revision, timeout=wait_seconds))
-        except Exception as error:
-            answers.put(error)
-
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        answer = answers.get(timeout=wait_seconds)
-    except queue.Empty:
-        raise TimeoutError(f"no answer in {wait_seconds:g} s") from None
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
-
-
-def _download(repo: str, commit: str, files: Iterable[str]) -> list[Path]:
-    with _explained(repo, commit):
-        return [Path(hf_hub_download(repo, file, revision=commit)) for file in files]
+def _download(repo: str, revision: str, files: Iterable[str]) -> list[Path]:
+    with _explained(repo, revision):
+        return [Path(hf_hub_download(repo, file, revision=revision)) for file in files]
 
 
 @contextlib.contextmanager

@@ -15,19 +15,14 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-# In download order. The tokenizer is last, so that a cached snapshot which has it was not interrupted halfway.
-SMALL_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    INDEX,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    TOKENIZER,
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|chat_template)\.json"
+    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
-
 _SHARD_NAME = re.compile(r"[^/\\:\x00-\x1f]{1,200}\.safetensors")
 _PICKLE_NAME = re.compile(r"pytorch_model.*\.bin|.*\.(pt|pth|ckpt)")
 _QUANTISER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
@@ -35,13 +30,38 @@ _USE_ORIGINAL = "use the original bf16, f16 or f32 model, which can be loaded as
 _LOAD_YOURSELF = "pass LLM a model that you loaded with transformers"
 
 
+def tokenizer_files(files: Collection[str]) -> list[str]:
+    return sorted(filter(_TOKENIZER_FILE.fullmatch, files))
+
+
+def small_files(files: Collection[str]) -> list[str]:
+    """Those of `files` that are read before the weights."""
+    return [file for file in (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, INDEX) if file in files] + tokenizer_files(
+        files
+    )
+
+
+def is_adapter(files: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in files and WEIGHTS not in files and INDEX not in files
+
+
+def check_adapter_files(source: str, files: Collection[str]) -> None:
+    """Refuse an adapter that the names of its files show to be unusable."""
+    if ADAPTER_CONFIG not in files:
+        raise ModelError(f"{source} has no {ADAPTER_CONFIG}; give a LoRA adapter that was saved by peft")
+    if ADAPTER_WEIGHTS not in files:
+        found = "only a pickled adapter_model.bin" if "adapter_model.bin" in files else f"no {ADAPTER_WEIGHTS}"
+        raise ModelError(f"{source} has {found}; save the adapter again as safetensors")
+
+
 def check_files(source: str, files: Collection[str]) -> None:
-    """Refuse a model that the names of its files show to be unusable."""
+    """Refuse a model, or an adapter given as the model, that the names of its files show to be unusable."""
+    if is_adapter(files):
+        check_adapter_files(source, files)
+        return
     if WEIGHTS not in files and INDEX not in files:
         if any(file.lower().endswith(".gguf") for file in files):
             raise ModelError(f"{source} holds GGUF weights, which are not supported; {_USE_ORIGINAL}")
-        if "adapter_config.json" in files:
-            raise ModelError(f"{source} holds only an adapter; merge it into its base model, or {_LOAD_YOURSELF}")
         if any(_PICKLE_NAME.fullmatch(file) for file in files):
             raise ModelError(
                 f"{source} has only pickled weights (.bin or .pt), which can run code; convert them to safetensors"

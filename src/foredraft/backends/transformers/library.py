@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +19,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_utils import PreTrainedModel
 
-from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint import Checkpoint, Weights
+from foredraft.checkpoint.adapters import AdaptedCheckpoint
+from foredraft.checkpoint.layout import ADAPTER_CONFIG
 from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.errors import ModelError, RequestError, one_line
 
@@ -49,8 +52,7 @@ class Outline:
 def outline(checkpoint: Checkpoint, dtype: str) -> Outline:
     with explained(checkpoint.name):
         config = _read_config(checkpoint)
-        with torch.device("meta"):
-            empty = _auto_class().from_config(config, dtype=_dtype(config, dtype), trust_remote_code=False)
+        empty = _without_weights(config, dtype)
     text = config.get_text_config(decoder=True)
     plan = text.base_model_tp_plan or {}
     splits_heads = any(name.endswith(".k_proj") and style == "colwise" for name, style in plan.items())
@@ -59,15 +61,19 @@ def outline(checkpoint: Checkpoint, dtype: str) -> Outline:
 
 
 def load(checkpoint: Checkpoint, dtype: str, device: torch.device, shards: int = 1) -> Network:
-    """The weights must have been fetched. With several shards, every rank calls this."""
-    with explained(checkpoint.name):
-        config = _read_config(checkpoint)
-        module, report = _auto_class().from_pretrained(
-            _folder_of(checkpoint),
-            config=config,
+    """Load a checkpoint onto a device. With several shards, every rank calls this."""
+    with checkpoint.weights() as weights, explained(checkpoint.name):
+        config, folder = _read_config(checkpoint), _folder_of(checkpoint)
+        if isinstance(checkpoint, AdaptedCheckpoint) or (shards == 1 and (folder / ADAPTER_CONFIG).exists()):
+            # We supply the tensors. Given the folder, transformers would apply any adapter that it found there.
+            empty = _without_weights(config, dtype)
+            tensors = {name: _LazyTensor(weights, name) for name in weights.names}
+            from_pretrained = partial(type(empty).from_pretrained, None, config=empty.config, state_dict=tensors)
+        else:
+            from_pretrained = partial(_auto_class().from_pretrained, folder, config=config, use_safetensors=True)
+        module, report = from_pretrained(
             dtype=_dtype(config, dtype),
             local_files_only=True,
-            use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that they are named below
             output_loading_info=True,
@@ -111,12 +117,12 @@ def explained(name: str) -> Iterator[None]:
 
 
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
-    """Without a wait on CUDA, which takes the values at once. MPS would read them later, when they may be gone."""
+    """Copy values to a device. Only CUDA does it without blocking: MPS might read them after they are freed."""
     return torch.from_numpy(np.asarray(values)).to(device, non_blocking=device.type == "cuda")
 
 
 class Network:
-    """A loaded model, and two ways to call it. Neither changes it."""
+    """A loaded transformers model. `attend` runs it with our cache and masks, and `read` with its own cache."""
 
     def __init__(self, module: Any, name: str | None = None) -> None:
         # PEFT and torch.compile wrap a model. The wrapper is what runs, and the model is what is described.
@@ -149,14 +155,14 @@ class Network:
         return self._core.config.to_dict(), self._core.generation_config.to_diff_dict()
 
     def weights_read(self) -> list[Tensor]:
-        """All but the input embedding, of which a pass reads only a few rows."""
+        """The weights that every pass reads in full: all but an untied input embedding."""
         embedding = getattr(self._core.get_input_embeddings(), "weight", None)
         tied = embedding is getattr(self._core.get_output_embeddings(), "weight", None)
         return [weight for weight in self._module.parameters() if tied or weight is not embedding]
 
     @property
     def takes_masks(self) -> bool:
-        """Whether it claims that tokens meet only in attention, as a mask directs."""
+        """Whether the model declares that it mixes tokens only through attention, under a mask that we supply."""
         return (
             self._core._supports_attention_backend
             and self._config._attn_implementation in _MASKED_ATTENTION
@@ -171,14 +177,14 @@ class Network:
     def attend(
         self, tokens: Tensor, positions: Tensor, masks: Mapping[str, Tensor], remember: Remember, want: Sequence[int]
     ) -> Tensor:
-        """Logits for rows that see what the additive mask of each kind of layer allows, with the caller's cache."""
+        """Logits for the rows in `want`, using the caller's KV cache and an additive mask for each kind of layer."""
         mask = dict(masks) if len(masks) > 1 else next(iter(masks.values()))
-        return self._call(tokens, positions, want, _Adapter(remember), attention_mask=mask, use_cache=True)[0]
+        return self._call(tokens, positions, want, _DelegatingCache(remember), attention_mask=mask, use_cache=True)[0]
 
     def read(
         self, tokens: Sequence[int], want: Sequence[int], start: int = 0, state: State = None, *, keep: bool = False
     ) -> tuple[Tensor, State]:
-        """Logits for tokens that follow the `start` in `state`, as `generate` gets them. `state` is used up."""
+        """Logits for `tokens`, after the `start` tokens in the model's own cache `state`, which this modifies."""
         positions = torch.arange(start, start + len(tokens), device=self.device)
         logits, output = self._call(upload(tokens, self.device), positions, want, state, use_cache=keep)
         return logits, next((output[name] for name in _STATE_NAMES if name in output), None) if keep else None
@@ -215,7 +221,7 @@ class Network:
 
 
 def copy_of(state: State) -> State:
-    """Keys and values are shared, as a layer replaces them and never writes into them."""
+    """A copy of a model's cache. It shares the keys and values, which layers replace and never write into."""
     layers = [layer for layer in getattr(state, "layers", ()) if type(layer) is DynamicLayer]
     return copy.deepcopy(state, {id(tensor): tensor for layer in layers for tensor in (layer.keys, layer.values)})
 
@@ -232,14 +238,14 @@ def rewound(state: State, length: int) -> State:
 
 
 def size_of(state: State) -> int:
-    """In bytes. Copying is what finds every tensor."""
+    """The size of a model's cache in bytes. A deep copy is the one general way to find all its tensors."""
     copies: dict[int, Any] = {}
     copy.deepcopy(state, copies)
     return sum(value.nbytes for value in copies.values() if isinstance(value, Tensor))
 
 
-class _Adapter(Cache):
-    """Hands each layer's keys and values to a function."""
+class _DelegatingCache(Cache):
+    """A transformers cache that hands each layer's keys and values to a function."""
 
     def __init__(self, remember: Remember) -> None:
         super().__init__(layers=[])
@@ -252,8 +258,24 @@ class _Adapter(Cache):
         return self._remember(layer_idx, (key_states, value_states))
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """Trees and batches have no one length. A model that computes with it fails its trial, as it should."""
+        """None, as a tree or a batch has no single length. A model that needs one fails the start-up trial."""
         return None
+
+
+@dataclass(frozen=True)
+class _LazyTensor:
+    """Read when transformers indexes it, as a safetensors slice is, so that few float32 copies exist at once."""
+
+    weights: Weights
+    name: str
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return torch.from_numpy(self.weights.read(self.name))[index]
+
+
+def _without_weights(config: Any, dtype: str) -> Any:
+    with torch.device("meta"):
+        return _auto_class().from_config(config, dtype=_dtype(config, dtype), trust_remote_code=False)
 
 
 def _auto_class() -> Any:
@@ -262,6 +284,8 @@ def _auto_class() -> Any:
 
 def _folder_of(checkpoint: Checkpoint) -> Path:
     """transformers reads a model's files itself, so this backend, unlike the others, needs them in a folder."""
+    if isinstance(checkpoint, AdaptedCheckpoint):
+        checkpoint = checkpoint.base
     if not isinstance(checkpoint, FolderCheckpoint):
         raise ModelError(f"{checkpoint.name} is not a folder that transformers can load; use the native backend")
     return checkpoint.folder.path
@@ -285,6 +309,9 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     config = transformers.AutoConfig.from_pretrained(
         _folder_of(checkpoint), local_files_only=True, trust_remote_code=False
     )
+    if isinstance(checkpoint, AdaptedCheckpoint):
+        for part in config, config.get_text_config(decoder=True):
+            part.update(checkpoint.config_changes)
     other_head = any("Classification" in str(kind) for kind in config.architectures or ())
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or other_head:
         raise ModelError(f"{name} is not a causal language model; choose one that continues text")

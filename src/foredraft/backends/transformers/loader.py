@@ -1,4 +1,4 @@
-"""From a checkpoint, or from a model that the user has loaded, to a model that runs."""
+"""The transformers backend's entry point: checks devices and memory, and loads a model, whole or sharded."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from foredraft.backends.transformers.ranks import Ranks
 from foredraft.backends.transformers.replay import ReplayModel, Resumes
 from foredraft.backends.transformers.trial import best_model
 from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint.adapters import AdaptedCheckpoint
 from foredraft.core import TYPICAL_GROWTH, Growth
 from foredraft.errors import ModelError, RequestError, one_line
 
@@ -27,7 +28,7 @@ log = logging.getLogger("foredraft")
 _WORKING_BYTES = {"cuda": 1_000_000_000, "cpu": 200_000_000, "mps": 200_000_000}
 """Kept free beside the weights, for activations, logits and the start of a KV cache."""
 _CHUNK_ROWS = 512
-"""PyTorch needs about this many rows to reach its full speed. However long they take, Ctrl-C is heard meanwhile."""
+"""Prompt rows in one pass. PyTorch needs about this many to reach its full speed."""
 _GROWTH = {"cpu": Growth(free_rows=64, surcharge=1.6), "cuda": Growth(free_rows=64)}
 """On a CPU, one row is a matrix-vector product and two take a far slower routine. CUDA's figure is an estimate."""
 
@@ -45,7 +46,7 @@ class TransformersBackend:
         return torch.get_num_threads()
 
     def max_context(self, checkpoint: Checkpoint) -> int:
-        """Judged from the config alone. A model that this backend cannot run is an error."""
+        """The longest context, from the config alone. Raises if this backend cannot run the model."""
         return self._outline(checkpoint).max_context
 
     def fits(self, checkpoint: Checkpoint, device: str) -> bool:
@@ -63,7 +64,7 @@ class TransformersBackend:
             raise RequestError(f"device is {name!r}, but PyTorch finds {found}; check its build, or use another device")
 
     def rank_device(self, asked: str) -> str:
-        """This rank's. transformers shards over GPUs whenever it sees any."""
+        """The device of this rank. transformers shards over GPUs whenever it sees any."""
         name = f"cuda:{machine.job().local_rank}" if self.has_cuda() else "cpu"
         if asked not in ("auto", name.partition(":")[0]):
             raise RequestError(
@@ -79,18 +80,17 @@ class TransformersBackend:
     def load(self, origin: Checkpoint | Network, device: str, *, compiled: bool = False) -> Deployment:
         if isinstance(origin, Checkpoint):
             self._prepare(origin, torch.device(device))
-            origin.weights().close()
             origin = library.load(origin, self._dtype, torch.device(device))
         return _running(origin, compiled=compiled)
 
     def lead(self, checkpoint: Checkpoint, shards: int) -> Deployment:
-        """Rank 0's part in running a sharded model."""
+        """Load rank 0's shard. The returned model tells the other ranks to run each pass with it."""
         running, ranks = self._shard(checkpoint, shards)
         model, label = mirror.Leader(running.model, ranks), f"{running.label}, {shards} ranks"
         return dataclasses.replace(running, model=model, label=label)
 
     def follow(self, checkpoint: Checkpoint, shards: int) -> None:
-        """Any other rank's part."""
+        """Load another rank's shard, and run the passes that rank 0 asks for until it finishes."""
         running, ranks = self._shard(checkpoint, shards)
         mirror.follow(running.model, ranks)
 
@@ -109,7 +109,11 @@ class TransformersBackend:
         return _running(network, agree=ranks.share, neighbours=neighbours), ranks
 
     def _check_shards(self, checkpoint: Checkpoint, shards: int) -> None:
-        """transformers would find these out only after the download, and the second only in a pass."""
+        """Refuse what cannot be sharded, which transformers would find out only after the download."""
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            raise RequestError(
+                "an adapter cannot be used with tensor_parallel; merge it with peft, and load the result"
+            )
         outline = self._outline(checkpoint)
         if not outline.has_sharding_plan:
             raise ModelError(f"transformers has no plan for sharding {checkpoint.name}; drop tensor_parallel")
@@ -136,7 +140,7 @@ class TransformersBackend:
 def _running(
     network: Network, *, compiled: bool = False, agree: Callable[[bool], bool] = bool, neighbours: int = 1
 ) -> Deployment:
-    """`neighbours` is how many processes share the device's memory."""
+    """Choose the fastest way to run a loaded model. `neighbours` processes share the device's memory."""
     model, device = best_model(network, agree), network.device
     if compiled:
         if not isinstance(model, PackedModel):
