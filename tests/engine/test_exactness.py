@@ -13,7 +13,7 @@ from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from foredraft.drafters import ModelSource
-from foredraft.drafters.chain import ChainSketch
+from foredraft.drafters.chain import ChainBuilder
 from foredraft.sampling import probability
 from tests.sampling.toys import Task, distribution, fit
 from tests.support.enumeration import enumerate_law, total_variation
@@ -33,13 +33,13 @@ USER = Proposer(lambda token_ids, max_tokens: [HE, A] if token_ids[-1] == A else
 sampled_verifiers = pytest.mark.parametrize("verifier", ["rejection", "block"])
 
 
-class Watched(ChainSketch):
+class Watched(ChainBuilder):
     """Notes in `seen` what kind of drafts were made."""
 
     seen: Counter
 
     def _add(self, parent, forecast):
-        for source in [*self.terms.text_sources, self.terms.model]:
+        for source in [*self.budget.hinters, self.budget.ranker]:
             if source and source.calibration(self.generation.mode) is forecast.calibration:
                 self.sources = [*getattr(self, "sources", ()), type(source).__name__]
         return super()._add(parent, forecast)
@@ -60,9 +60,9 @@ class DropsAnUnlikelyToken(Watched):
 def distance(monkeypatch):
     """The total variation between the engine's exact law and the target's, and what was drafted."""
 
-    def measure(make_rig, rule=TARGET, sketch=Watched):
+    def measure(make_rig, rule=TARGET, builder=Watched):
         monkeypatch.setattr(Watched, "seen", Counter(), raising=False)
-        monkeypatch.setattr("foredraft.drafters.drafter.ChainSketch", sketch)
+        monkeypatch.setattr("foredraft.drafters.drafter.ChainBuilder", builder)
 
         def run(noise):
             monkeypatch.setattr("foredraft.engine.request.Noise", lambda seed, choice: noise)
@@ -128,7 +128,7 @@ def test_rounds_that_probe_an_idle_draft_and_may_wake_it(distance, verifier, mon
 
 @sampled_verifiers
 def test_dropping_a_drawn_token_is_caught(distance, verifier):
-    error, _ = distance(lambda: Rig(TARGET, small(DRAFT), verifier=verifier, lookahead=1), sketch=DropsAnUnlikelyToken)
+    error, _ = distance(lambda: Rig(TARGET, small(DRAFT), verifier=verifier, lookahead=1), builder=DropsAnUnlikelyToken)
     assert error > 0.01
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from foredraft import LLM
 from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import open_checkpoint
-from foredraft.drafters import Target
+from foredraft.drafters import TargetState
 from tests.support.scripted import Meter, Proposer, other_than, output, random_text, tokenizer
 
 TARGETS = [("llama", {}), ("gpt2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 7})]
@@ -95,9 +95,9 @@ def test_output_never_changes(checkpoint, monkeypatch):
 
         def timed_target(model):
             timed = Timed(model, step_seconds, seen)
-            return Target(timed, timed.clock)
+            return TargetState(timed, timed.clock)
 
-        with mock.patch("foredraft.loading.assembly.Target", timed_target):
+        with mock.patch("foredraft.loading.assembly.TargetState", timed_target):
             llm = LLM(
                 folder(target),
                 draft=[choices.get(name, name) for name in drafts if name != "prediction"] or "none",

@@ -11,12 +11,13 @@ import numpy as np
 from foredraft import LLM
 from foredraft.core import ROOT
 from foredraft.drafters import (
+    DraftSource,
     LookupSource,
     ModelSource,
     PredictionSource,
     SameVocabulary,
     SelfSource,
-    Target,
+    TargetState,
     TranslatedVocabulary,
     UserSource,
 )
@@ -220,12 +221,12 @@ class Proposer:
 
 
 class Rig:
-    """An LLM and its session over scripted models. A draft is a scripted model, "lookup" or a user's drafter."""
+    """An LLM and its session over scripted models. A draft is such a model, "lookup", a source or a user's drafter."""
 
     def __init__(self, target, *drafts, eos_ids=(EOS,), **arguments):
         self.target = target if isinstance(target, ScriptedModel) else ScriptedModel(target)
         self.meter = self.target.meter
-        shared = Target(self.target, self.meter)
+        shared = TargetState(self.target, self.meter)
         self.sources = [self._source(draft, shared) for draft in drafts]
 
         def load(name, settings):
@@ -240,6 +241,8 @@ class Rig:
         return self.llm.generate(prompt, temperature=0, **options)
 
     def _source(self, draft, target):
+        if isinstance(draft, DraftSource):
+            return draft
         if not isinstance(draft, ScriptedModel):
             return LookupSource() if draft == "lookup" else UserSource(draft, target)
         draft.meter = self.meter

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from foredraft import LLM
-from foredraft.drafters import Target
+from foredraft.drafters import TargetState
 
 ROWS = [1, 2, 3, 6, 8, 16, 32, 124]
 DEAR = [1, 1.8, 2.3, 2.4, 3.0, 3.5, 4.7, 5.8]
@@ -24,8 +24,8 @@ def speedup(built, tokenizer, monkeypatch):
         def note(_, inputs):
             passes.append(np.interp(inputs[0].numel(), ROWS, times))
 
-        timed = lambda model: replace(Target(model), clock=lambda: sum(passes))  # noqa: E731
-        monkeypatch.setattr("foredraft.loading.assembly.Target", timed)
+        timed = lambda model: replace(TargetState(model), clock=lambda: sum(passes))  # noqa: E731
+        monkeypatch.setattr("foredraft.loading.assembly.TargetState", timed)
         module = built("llama")
         with LLM(module, tokenizer=tokenizer) as llm, module.get_input_embeddings().register_forward_pre_hook(note):
             llm.generate(prompt, max_tokens=1 + count, ignore_eos=True, seed=0, **options)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint
 from foredraft.core import Array, Feed, Model
-from foredraft.drafters import Target
+from foredraft.drafters import TargetState
 from foredraft.engine.session import Session
 from foredraft.loading import Settings
 from foredraft.loading.assembly import load_target, start
@@ -90,7 +90,7 @@ class Contenders:
 
         It ignores the checkpoint's sampling defaults, so that a workload is sampled the same way on every model.
         """
-        settings, target = dataclasses.replace(self._loader.settings, **changes), Target(self._loader.target.model)
+        settings, target = dataclasses.replace(self._loader.settings, **changes), TargetState(self._loader.target.model)
         self._backends.use(settings)
         named = place_named_drafts(settings, self._backends, self._loader.placement)
         loader = dataclasses.replace(self._loader, settings=settings, target=target, named=named)

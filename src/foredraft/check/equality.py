@@ -11,7 +11,7 @@ from typing import Any
 
 from foredraft.check.findings import Finding, Progress
 from foredraft.check.subject import DraftModel, Subject, guesses_judged, run_jobs
-from foredraft.drafters import Target
+from foredraft.drafters import TargetState
 from foredraft.engine.session import Session
 from foredraft.results import Delta, TokenLogprob
 from foredraft.sampling import VERIFIERS, Verifier
@@ -39,7 +39,7 @@ class Replies:
         self._subject = subject
         self._progress = progress
         self._jobs = [(subject.prompt(text, as_message=True), seed + n) for n, text in enumerate(_PROMPTS)]
-        self._target = Target(subject.target)
+        self._target = TargetState(subject.target)
         self._plain = {}
         for done, mode in enumerate(_MODES):
             progress("Plain decoding", done, len(_MODES))

@@ -15,7 +15,7 @@ from foredraft.check.reference import continuations
 from foredraft.check.remembered import EveryPrefix, Remembered
 from foredraft.check.statistics import FitTest
 from foredraft.check.subject import Subject, guesses_judged, run_jobs
-from foredraft.drafters import Target
+from foredraft.drafters import TargetState
 from foredraft.results import Delta
 from foredraft.sampling import Verifier
 
@@ -66,7 +66,7 @@ class Fit:
         """An exact verifier fails with a chance of at most `level`."""
         subject, case = self._subject, self._case
         # A clock that only counts makes the run depend on the seed alone.
-        target = Target(self._target, itertools.count(0.0, 1e-3).__next__, prefixes=EveryPrefix())
+        target = TargetState(self._target, itertools.count(0.0, 1e-3).__next__, prefixes=EveryPrefix())
         session = subject.session_with(target, self._drafts, lookup=subject.has_lookup)
         sampling = {"temperature": case.temperature, "top_k": case.top_k, "ignore_eos": True}
         options = {**sampling, "max_tokens": case.length, "lookahead": case.lookahead}

@@ -10,7 +10,7 @@ from typing import Any
 
 from foredraft.backends.cpu.model import NativeModel
 from foredraft.core import Model
-from foredraft.drafters import LookupSource, ModelSource, SelfSource, Source, Target
+from foredraft.drafters import DraftSource, LookupSource, ModelSource, SelfSource, TargetState
 from foredraft.drafters.vocabulary import Vocabulary
 from foredraft.engine.session import Session
 from foredraft.loading import Settings, assemble
@@ -28,7 +28,7 @@ class DraftModel:
     vocabulary: Vocabulary
     is_copy: bool
 
-    def source(self, target: Target) -> Source:
+    def source(self, target: TargetState) -> DraftSource:
         return SelfSource(self.model, target) if self.is_copy else ModelSource(self.model, self.vocabulary, target)
 
 
@@ -59,7 +59,7 @@ class Subject:
         prompt = [{"role": "user", "content": text}] if as_message and session.has_chat_template else text
         return prompt_ids(prompt, None, session.tokenizer, session.vocab_size, sys.maxsize)[-(self._context // 2) :]
 
-    def session_with(self, target: Target, drafts: Sequence[DraftModel], *, lookup: bool) -> Session:
+    def session_with(self, target: TargetState, drafts: Sequence[DraftModel], *, lookup: bool) -> Session:
         sources = [draft.source(target) for draft in drafts] + ([LookupSource()] if lookup else [])
         settings = Settings(max_context=self._context)
         return assemble(target, sources, self.session.tokenizer, settings, self.session.eos_ids)

@@ -1,17 +1,18 @@
-"""Where guesses come from, and how many to make."""
+"""Drafting: the sources of guessed tokens, and the planner that decides how many to guess."""
 
 from foredraft.drafters.drafter import Drafter
 from foredraft.drafters.generation import Generation
 from foredraft.drafters.lookup import LookupSource, PredictionSource
 from foredraft.drafters.model import ModelSource, SelfSource
 from foredraft.drafters.planner import MAX_AUTO_ROWS
-from foredraft.drafters.source import Source
-from foredraft.drafters.target import Target
+from foredraft.drafters.source import DraftSource
+from foredraft.drafters.target import TargetState
 from foredraft.drafters.user import UserDrafter, UserSource
 from foredraft.drafters.vocabulary import SameVocabulary, TranslatedVocabulary
 
 __all__ = [
     "MAX_AUTO_ROWS",
+    "DraftSource",
     "Drafter",
     "Generation",
     "LookupSource",
@@ -19,8 +20,7 @@ __all__ = [
     "PredictionSource",
     "SameVocabulary",
     "SelfSource",
-    "Source",
-    "Target",
+    "TargetState",
     "TranslatedVocabulary",
     "UserDrafter",
     "UserSource",

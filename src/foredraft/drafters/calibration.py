@@ -1,4 +1,4 @@
-"""From a source's confidence to the chance that the target agrees, learnt from the verdicts so far."""
+"""Calibration: predicting from a source's confidence whether the target will accept its guess."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _SUSPICIOUS_MISSES, _SUSPICIOUS_CHANCE = 3, 1e-3
 
 @dataclass(frozen=True)
 class Prior:
-    """Where learning starts."""
+    """The acceptance rate and regression weights that are assumed before any guess has been verified."""
 
     acceptance: float
     weights: tuple[float, ...]
-    """Of the log-odds: a bias, then one for each piece of evidence."""
+    """The weights of the log-odds: a bias, then one for each piece of evidence."""
 
 
 class Calibration:
@@ -36,7 +36,7 @@ class Calibration:
         self._restart(prior.acceptance)
 
     def reconsider(self, acceptance: float) -> None:
-        """Take in a probe's rough estimate. It can revive a source, but not condemn one that verdicts have judged."""
+        """Start again from a probe's rough estimate, if that is much higher or no guess has been verified yet."""
         if acceptance > self.acceptance + _REVIVAL or not self._tried:
             self._restart(acceptance)
 
@@ -55,7 +55,7 @@ class Calibration:
         return 0.5 + 0.5 * math.tanh(log_odds / 2)
 
     def learn(self, evidence: Sequence[float], right: bool, *, first: bool) -> None:
-        """Record a guess's fate. `first` says that it was the source's best for its position."""
+        """Record whether a guess was accepted. `first` says that it was the source's best for its position."""
         chance, features = self.chance(evidence), np.array([1.0, *evidence])
         if first:
             self._track_acceptance(chance, right)

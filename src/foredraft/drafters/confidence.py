@@ -1,4 +1,4 @@
-"""From a row of a draft model's logits to guesses, with the evidence for each."""
+"""Turning a row of a draft model's logits into guesses, each with the features that predict its acceptance."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _CLEAR_LEAD = 6.0
 _LOWEST_LOGPROB = -8.0
 
 # The weights are for: the bias; the lead over the best rival, the shortfall behind it, and the log-probability; then
-# whether a text source made the same guess, its chance if so, and its chance if it made another.
+# whether the hint is the same token, the hint's chance if so, and its chance if not.
 PRIORS: dict[Mode, Prior] = {
     "greedy": Prior(0.7, (0.2, 0.6, -0.1, 1.0, 0.3, 0.6, -0.4)),
     "coupled": Prior(0.7, (-0.3, 0.5, -0.4, 0.45, 0.0, 1.3, -0.3)),
@@ -25,7 +25,7 @@ PRIORS: dict[Mode, Prior] = {
 
 def guesses_from(logits: Array, generation: Generation, branch: Branch, count: int) -> list[Guess]:
     """Up to `count` guesses for the token after `branch`, best first. Logits that are not numbers give none."""
-    pipeline, noise, depth = generation.pipeline, generation.round_noise, len(branch)
+    pipeline, noise, depth = generation.pipeline, generation.noise.at(len(generation.tokens)), len(branch)
     try:
         scores = pipeline.adjust(logits, branch)
         if generation.mode == "greedy":

@@ -1,62 +1,79 @@
-"""One text being generated, as the engine and the drafters both see it."""
+"""What a drafter may know about the request that it drafts for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from foredraft.core import Cache
 from foredraft.grammar import Matcher
-from foredraft.sampling import LogitsPipeline, Noise, RoundNoise, Verifier
+from foredraft.sampling import LogitsPipeline, Noise, Verifier
 
 Mode: TypeAlias = Literal["greedy", "coupled", "sampled"]
-"""How a guess is made and judged, which changes what its confidence means."""
+"""How guesses are drawn and verified. A draft's confidence means something different in each."""
 
 
-@dataclass(eq=False)
-class Generation:
-    tokens: list[int]
-    """The prompt, then the output so far."""
-    prompt_length: int
-    max_length: int
-    stop_ids: frozenset[int]
-    verifier: Verifier
-    noise: Noise
-    mode: Mode
-    lookahead: int | None
-    """None leaves it to the planner."""
-    prediction: list[int]
-    use_cache: bool
-    cache: Cache = field(init=False)
-    """The target's. It and the pipeline exist only while the request is running."""
-    pipeline: LogitsPipeline = field(init=False)
-    matcher: Matcher | None = None
-    """The pipeline's constraint, if the request has a grammar."""
-    inherited: float = 0.0
-    """About how many tokens earlier requests generated on the prefix that this one found in the cache."""
-    probabilities: list[float] = field(default_factory=list)
-    """In sampled mode, the target's for each output token."""
+class Generation(Protocol):
+    """A read-only view of a running request, which alone changes any of this. Sources key their own state by it."""
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """The prompt, then the output so far."""
+
+    @property
+    def prompt_length(self) -> int: ...
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        """The number of output tokens so far."""
 
     @property
     def remaining(self) -> int:
-        return self.max_length - len(self.tokens)
+        """The most tokens that may still be generated."""
 
     @property
     def pending(self) -> int:
-        """The tokens that the target has yet to see: one while decoding, more during prefill."""
-        return len(self.tokens) - self.cache.length
+        """The number of tokens that the target has yet to read: one while decoding, more during prefill."""
 
     @property
-    def round_noise(self) -> RoundNoise:
-        return self.noise.at(len(self.tokens))
+    def lookahead(self) -> int | None:
+        """A fixed number of tokens to draft. None leaves it to the planner."""
+
+    @property
+    def prediction(self) -> Sequence[int]:
+        """The tokens that the user expects the reply to resemble."""
+
+    @property
+    def use_cache(self) -> bool:
+        """Whether the request may share state with others."""
+
+    @property
+    def cache(self) -> Cache:
+        """The target's. A source may add tentative rows, if it drops them before the target's pass."""
+
+    @property
+    def inherited(self) -> float:
+        """About how many tokens earlier requests generated on the prefix that this one found in the cache."""
+
+    @property
+    def mode(self) -> Mode: ...
+
+    @property
+    def verifier(self) -> Verifier: ...
+
+    @property
+    def noise(self) -> Noise: ...
+
+    @property
+    def pipeline(self) -> LogitsPipeline: ...
+
+    @property
+    def matcher(self) -> Matcher | None:
+        """The request's place in its grammar, if it has one."""
+
+    @property
+    def probabilities(self) -> Sequence[float]:
+        """In sampled mode, the target's probability of each output token."""
 
     def stops_after(self, branch: Sequence[int]) -> bool:
         """Whether the text would end with `branch`, at an end token or the end of its grammar."""
-        if branch and branch[-1] in self.stop_ids:
-            return True
-        return self.matcher is not None and self.matcher.finished(branch)

@@ -1,15 +1,16 @@
-"""Guessing that the text repeats itself, or follows what the user predicted."""
+"""Prompt lookup and predicted outputs: guessing by finding the end of the text in an earlier text."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from foredraft.drafters.automaton import NO_MATCH, Match, SuffixAutomaton
 from foredraft.drafters.calibration import Prior
 from foredraft.drafters.generation import Generation, Mode
-from foredraft.drafters.source import Branch, Guess, Price, TextSource
+from foredraft.drafters.source import Branch, DraftSource, Guess, Price
 
 _LONG_MATCH = 64
 """Past this, a longer match is no surer."""
@@ -22,10 +23,10 @@ class _Index:
     automaton: SuffixAutomaton
     seen: int = 0
     matches: dict[Branch, Match] = field(default_factory=lambda: {(): NO_MATCH})
-    """After the `seen` tokens and each branch asked about since."""
+    """The longest match after the first `seen` tokens, and after each branch that has been asked about since."""
 
 
-class LookupSource(TextSource):
+class LookupSource(DraftSource):
     """Continues the longest ending of the text that occurs earlier in the prompt or the output."""
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class LookupSource(TextSource):
     def price(self, generation: Generation, batch: int) -> Price | None:
         return Price() if generation in self._indexes else None
 
-    def guess(self, generation: Generation, branch: Branch) -> Guess | None:
+    def hint(self, generation: Generation, branch: Branch) -> Guess | None:
         index = self._indexes[generation]
         if index.seen < len(generation.tokens):
             index.matches = {(): self._read(index, generation.tokens[index.seen :])}
@@ -55,7 +56,7 @@ class LookupSource(TextSource):
         token, alternatives = found
         return Guess(token, (math.log(min(match.length, _LONG_MATCH)), math.log(alternatives)))
 
-    def _read(self, index: _Index, tokens: list[int]) -> Match:
+    def _read(self, index: _Index, tokens: Sequence[int]) -> Match:
         index.automaton.extend(tokens)
         return index.automaton.ending()
 
@@ -68,10 +69,12 @@ class LookupSource(TextSource):
 class PredictionSource(LookupSource):
     """Continues the longest ending of the text that occurs in the prediction, so it realigns after a difference."""
 
+    is_prediction = True
+
     def __init__(self) -> None:
         super().__init__()
         self._automata: WeakValueDictionary[tuple[int, ...], SuffixAutomaton] = WeakValueDictionary()
-        """By their text. One is only ever read, so the choices of a prompt share it."""
+        """Keyed by their text. They never change, so the choices of one prompt share an automaton."""
 
     def prior(self, mode: Mode) -> Prior:
         return Prior(0.8, (0.4, 0.9, -1.3))
@@ -83,7 +86,7 @@ class PredictionSource(LookupSource):
             automaton = self._automata[text] = self._automata.get(text) or SuffixAutomaton(text)
             self._indexes[generation] = _Index(automaton, seen=start)
 
-    def _read(self, index: _Index, tokens: list[int]) -> Match:
+    def _read(self, index: _Index, tokens: Sequence[int]) -> Match:
         match = index.matches[()]
         for token in tokens:
             match = index.automaton.follow(match, token)

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foredraft.drafters.generation import Generation
-from foredraft.drafters.model import ModelSource
-from foredraft.drafters.source import Price, Source, TextSource
+from foredraft.drafters.source import DraftSource, Price
 from foredraft.engine.costs import PassCosts
 
 MAX_AUTO_ROWS = 32
@@ -33,17 +32,19 @@ _GOOD_ACCEPTANCE = 0.85
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What one generation may use in one round. Prices are in tokens."""
+class RoundBudget:
+    """The sources that one generation may use in one round, and the prices of drafting, in tokens."""
 
     depth: int
     """The longest branch allowed."""
-    text_sources: Sequence[TextSource]
-    model: ModelSource | None
+    hinters: Sequence[DraftSource]
+    ranker: DraftSource | None
     row_prices: Sequence[float]
-    """Of 0, 1, 2, ... drafted rows, up to the most allowed."""
+    """The total price of 0, 1, 2, ... drafted rows in the target's pass, up to the most allowed."""
     step_price: float = 0.0
+    """For each step of the ranker."""
     extra_row_price: float = 0.0
+    """For each branch after the first in such a step."""
 
     def next_row_price(self, rows: int) -> float:
         """The least that a row beyond `rows` costs, alone or averaged with those after it."""
@@ -52,7 +53,9 @@ class Terms:
 
 
 class Planner:
-    def __init__(self, sources: Sequence[Source], target_costs: PassCosts) -> None:
+    """Sets each round's budgets, from the sources' prices and acceptance rates and the target's pass times."""
+
+    def __init__(self, sources: Sequence[DraftSource], target_costs: PassCosts) -> None:
         self._sources = sources
         self._target_costs = target_costs
         self._plain_seconds = 0.0
@@ -61,22 +64,22 @@ class Planner:
         self._probe_seconds = 0.0
         self._probes = 0
 
-    def terms(self, generations: Sequence[Generation], rows: int, context: int) -> list[Terms]:
-        """`rows` and `context` describe the coming pass without any drafts."""
+    def budgets(self, generations: Sequence[Generation], rows: int, context: int) -> list[RoundBudget]:
+        """One for each generation. Without drafts, the next pass has `rows` rows over `context` cached tokens."""
         batch = len(generations)
         seconds = self._seconds_each(batch, rows, context)
         self._plain_seconds = seconds[0] * rows
-        return [self._terms(generation, batch, seconds) for generation in generations]
+        return [self._budget(generation, batch, seconds) for generation in generations]
 
-    def repays_reading(self, model: ModelSource, generation: Generation, batch: int) -> bool:
-        """Whether a small model should read a prompt, if `batch` requests will then be decoding together."""
+    def repays_reading(self, ranker: DraftSource, generation: Generation, batch: int) -> bool:
+        """Whether a ranker should read a prompt, if `batch` requests will then be decoding together."""
         if batch == 1 or not self._target_costs.known:
             return True
         price, seconds = (
-            model.price(generation, batch),
+            ranker.price(generation, batch),
             self._seconds_each(batch, batch, batch * len(generation.tokens)),
         )
-        return price is not None and self._gain(model, generation, price, seconds, _TYPICAL_REPLY) >= _LEAST_GAIN
+        return price is not None and self._gain(ranker, generation, price, seconds, _TYPICAL_REPLY) >= _LEAST_GAIN
 
     def observe(self, tokens_each: float, seconds: float) -> None:
         """Record a round in which no prompt was read."""
@@ -91,41 +94,41 @@ class Planner:
         # The rows that are there anyway share the pass's time, and the drafts share only what they add.
         return list((seconds[0] / rows + (np.maximum.accumulate(seconds) - seconds[0]) / batch).tolist())
 
-    def _terms(self, generation: Generation, batch: int, seconds: list[float]) -> Terms:
+    def _budget(self, generation: Generation, batch: int, seconds: list[float]) -> RoundBudget:
         room = generation.remaining - 1  # the target's own token ends every round
         prices = {s: price for s in self._sources if (price := s.price(generation, batch)) is not None}
         if generation.lookahead is not None:
             depth = min(generation.lookahead, room)
-            text_sources = [source for source in prices if isinstance(source, TextSource)]
-            model = next((source for source in prices if isinstance(source, ModelSource)), None)
-            return Terms(depth, text_sources, model, [0.0] * (depth + 1))
+            hinters = [source for source in prices if not source.is_ranker]
+            ranker = next((source for source in prices if source.is_ranker), None)
+            return RoundBudget(depth, hinters, ranker, [0.0] * (depth + 1))
         if generation.pending > 1 or not self._target_costs.known:
-            return Terms(0, (), None, [0.0])  # a draft would hold up the first token
+            return RoundBudget(0, (), None, [0.0])  # a draft would hold up the first token
 
         expected = _LEAST_HORIZON + generation.generated / 2
         gains = {source: self._gain(source, generation, price, seconds, expected) for source, price in prices.items()}
         paying = [source for source in prices if gains[source] >= _LEAST_GAIN or prices[source] == Price()]
-        model = max((s for s in paying if isinstance(s, ModelSource)), key=gains.__getitem__, default=None)
-        chosen = [source for source in paying if isinstance(source, TextSource) or source is model]
+        ranker = max((s for s in paying if s.is_ranker), key=gains.__getitem__, default=None)
+        chosen = [source for source in paying if not source.is_ranker or source is ranker]
         idle = {source: price.probe for source, price in prices.items() if source not in chosen}
         rows_are_dear = seconds[1] > (1 + _GOOD_ACCEPTANCE) * seconds[0]
         probe = None if rows_are_dear else self._next_probe(idle, generation.generated)
-        if isinstance(probe, ModelSource):
+        if probe:
             probe.probe(generation)
 
         rate = max(self._gained / self._spent, 1) / seconds[0]
-        price = prices[model] if model else Price()
-        return Terms(
+        price = prices[ranker] if ranker else Price()
+        return RoundBudget(
             depth=min(MAX_AUTO_ROWS, room),
-            text_sources=[source for source in [*chosen, probe] if isinstance(source, TextSource)],
-            model=model,
+            hinters=[source for source in [*chosen, probe] if source and not source.is_ranker],
+            ranker=ranker,
             row_prices=[rate * (time - seconds[0]) for time in seconds[: room + 1]],
             step_price=rate * price.per_step,
             extra_row_price=rate * price.per_extra_row,
         )
 
     def _gain(
-        self, source: Source, generation: Generation, price: Price, seconds: list[float], expected: float
+        self, source: DraftSource, generation: Generation, price: Price, seconds: list[float], expected: float
     ) -> float:
         """The source's speed-up alone at its best length, with catching up spread over the `expected` tokens."""
         acceptance = source.calibration(generation.mode).acceptance
@@ -136,7 +139,7 @@ class Planner:
             best = min(best, (seconds[length] + price.per_round + length * price.per_step) / tokens)
         return seconds[0] / (best + price.catch_up / horizon)
 
-    def _next_probe(self, costs: dict[Source, float], sample: int) -> Source | None:
+    def _next_probe(self, costs: dict[DraftSource, float], sample: int) -> DraftSource | None:
         """The idle source whose turn it is, once enough time has been saved up for it."""
         if not (costs and sample):
             return None

@@ -1,4 +1,4 @@
-"""What every source of guesses provides."""
+"""The interface between the drafter and each way of guessing tokens."""
 
 from __future__ import annotations
 
@@ -17,28 +17,54 @@ Branch: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Guess:
+    """A token that a source expects next."""
+
     token: int
     evidence: tuple[float, ...]
-    """The source's own signs of confidence, which its calibration turns into a chance."""
+    """Features of the source's confidence, which its calibration turns into a chance of acceptance."""
     proposal: Distribution | None = None
+    """The distribution that the token was drawn from, or None if it was chosen deterministically."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks a source for up to `count` guesses at the token that follows each of the branches."""
+
+    generation: Generation
+    branches: Sequence[Branch]
+    count: int
 
 
 @dataclass(frozen=True)
 class Price:
-    """Seconds that using a source would add."""
+    """The seconds that using a source would add."""
 
     catch_up: float = 0.0
-    """Once, for the text that it has not seen."""
+    """Once, to read the text that it has not seen."""
     per_round: float = 0.0
     per_step: float = 0.0
+    """For each call of `rank`."""
     per_extra_row: float = 0.0
-    """For each further branch in a step."""
+    """For each branch after the first in such a call."""
     probe: float = 0.0
     """To find out, while it is idle, how well it would do."""
 
 
-class Source(ABC):
-    """Keeps state for each generation between `open` and `close`."""
+class DraftSource(ABC):
+    """One way of guessing tokens, such as a draft model or prompt lookup. The planner knows only this interface.
+
+    A source plays one of two roles. A *hinter* gives one quick guess for a branch, through `hint`, and a round uses
+    every hinter that pays. A *ranker* gives several guesses for each of many branches at once, through `rank`,
+    typically with a model's pass, and a round uses only the ranker that pays best.
+
+    A source keeps its own state for each generation, between `open` and `close`.
+    """
+
+    is_ranker = False
+    is_prediction = False
+    """Whether its hints count as the request's prediction in `Stats`."""
+    reads_prompts = False
+    """Whether a ranker is cheap enough to read a prompt alongside the target, before it is known to pay."""
 
     def __init__(self) -> None:
         self._calibrations: dict[Mode, Calibration] = {}
@@ -49,7 +75,8 @@ class Source(ABC):
         return self._calibrations[mode]
 
     @abstractmethod
-    def prior(self, mode: Mode) -> Prior: ...
+    def prior(self, mode: Mode) -> Prior:
+        """Where calibration starts. A ranker's has three more weights at its end, for agreement with the hint."""
 
     @abstractmethod
     def open(self, generation: Generation) -> None: ...
@@ -63,20 +90,22 @@ class Source(ABC):
         """This generation's share of the cost among `batch` of them, or None if the source cannot serve it now."""
 
     def cache_bytes(self, tokens: int) -> int:
+        """The memory that it needs for a generation of this many tokens."""
         return 0
 
+    def hint(self, generation: Generation, branch: Branch) -> Guess | None:
+        """A hinter's guess at the token after `branch`, if it has one."""
+        raise NotImplementedError
 
-class TextSource(Source):
-    """Guesses one branch at a time, with no model pass."""
+    def rank(self, questions: Sequence[Question]) -> list[list[list[Guess]]]:
+        """A ranker's guesses, best first, for each branch of each question."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def guess(self, generation: Generation, branch: Branch) -> Guess | None: ...
+    def read_prompt(self, generation: Generation, rows: int) -> None:
+        """Tells a ranker that the target is about to read `rows` more tokens of the prompt."""
 
+    def end_drafting(self, generation: Generation) -> None:
+        """Tells the round's ranker that the draft is complete, and that the target's pass comes next."""
 
-@dataclass(frozen=True)
-class Question:
-    """What follows each of these branches? At most `count` guesses each, best first."""
-
-    generation: Generation
-    branches: Sequence[Branch]
-    count: int
+    def probe(self, generation: Generation) -> None:
+        """Update the calibration of an idle source. A hinter need not: it is tried for the round instead."""

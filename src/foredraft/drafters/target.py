@@ -1,4 +1,4 @@
-"""The target model, with what the engine and the drafters share around it."""
+"""What the engine and the draft sources of one session share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from foredraft.engine.prefixes import PrefixCache
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetState:
+    """The target model, with its learnt pass times and the prefix cache."""
+
     model: Model
     clock: Clock = time.perf_counter
     """Every decision that depends on time reads this one, so a test can make them all deterministic."""

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from foredraft.core import Draft
+from foredraft.drafters.builder import DraftBuilder, Node, draft_of
 from foredraft.drafters.generation import Generation
-from foredraft.drafters.planner import Terms
-from foredraft.drafters.sketch import Node, Sketch, draft_of
+from foredraft.drafters.planner import RoundBudget
 from foredraft.drafters.source import Branch, Guess, Question
 
 _GUESSES = 4
-"""How many the model offers at each position."""
+"""How many the ranker offers at each position."""
 _WIDEST_STEP = 4
 _MOST_NODES = 128
 _LEAST_REACH = 0.03
@@ -23,31 +23,31 @@ _FOLLOW_ON = 1.5
 """A right guess is worth more than its own token, as it opens the way to others."""
 
 
-class TreeSketch(Sketch):
-    def __init__(self, generation: Generation, terms: Terms) -> None:
-        super().__init__(generation, terms)
+class TreeBuilder(DraftBuilder):
+    def __init__(self, generation: Generation, budget: RoundBudget) -> None:
+        super().__init__(generation, budget)
         self._consulted: set[Node] = set()
         self._asked: set[Node] = set()
-        cheapest_row = min((later - earlier for earlier, later in pairwise(terms.row_prices)), default=0.0)
+        cheapest_row = min((later - earlier for earlier, later in pairwise(budget.row_prices)), default=0.0)
         self._least_reach = min(max(cheapest_row, _LEAST_REACH), 1.0)
         """No guess below a less likely node could earn its row, so a full batch spends no time on looking for one."""
 
     def question(self) -> Question | None:
         self._follow_hints()
-        root, terms = self._nodes[()], self.terms
-        if terms.model is None or len(self._nodes) > _MOST_NODES:
+        root, budget = self._nodes[()], self.budget
+        if budget.ranker is None or len(self._nodes) > _MOST_NODES:
             return None
 
         kept = self._worth_a_row()
         # A new guess has to pay for another row, or push out the weakest one.
-        row_price = min(terms.next_row_price(len(kept)), kept[-1].reach if kept else 1.0)
+        row_price = min(budget.next_row_price(len(kept)), kept[-1].reach if kept else 1.0)
         gains = [
             (self._gain_from_asking(node, row_price), node.branch)
             for node in (root, *kept)
             if node not in self._asked and self._can_grow(node)
         ]
-        gains = [gain for gain in sorted(gains, reverse=True)[:_WIDEST_STEP] if gain[0] > terms.extra_row_price]
-        if not gains or sum(gain for gain, _ in gains) < terms.step_price + (len(gains) - 1) * terms.extra_row_price:
+        gains = [gain for gain in sorted(gains, reverse=True)[:_WIDEST_STEP] if gain[0] > budget.extra_row_price]
+        if not gains or sum(gain for gain, _ in gains) < budget.step_price + (len(gains) - 1) * budget.extra_row_price:
             return None
         return Question(self.generation, sorted((branch for _, branch in gains), key=len), _GUESSES)
 
@@ -68,25 +68,25 @@ class TreeSketch(Sketch):
     def _gain_from_asking(self, node: Node, row_price: float) -> float:
         worth = self._acceptance() * _FOLLOW_ON
         if node.hint and node.reach * node.hint.chance > row_price:
-            # The hint has a row already. The model helps only if the hint is wrong, and then takes that row.
+            # The hint has a row already. The ranker helps only if the hint is wrong, and then takes that row.
             return worth * node.reach * (1 - node.hint.chance)
         return worth * (node.reach - row_price)
 
     def _follow_hints(self) -> None:
-        """Bring each node's reach up to date, and extend the promising ones as far as the text sources go."""
+        """Bring each node's reach up to date, and extend the promising ones as far as the hints go."""
         nodes = list(self._nodes.values())
         for node in nodes:
             if node.parent:
                 node.reach = node.parent.reach * node.chance
             if node not in self._consulted and node.reach >= self._least_reach and self._can_grow(node):
                 self._consulted.add(node)
-                self._consult_text_sources(node)
+                self._gather_hints(node)
                 if node.hint:
                     nodes.append(self._add(node, node.hint))
 
     def _worth_a_row(self) -> list[Node]:
         """The likeliest nodes, as many as give the largest surplus. The stable sort keeps parents first."""
-        prices = self.terms.row_prices
+        prices = self.budget.row_prices
         nodes = sorted(self._nodes.values(), key=lambda node: -node.reach)[1 : len(prices)]
         nodes = [node for node in nodes if node.reach >= _LEAST_REACH]
         tokens = accumulate((node.reach for node in nodes), initial=0.0)

@@ -1,4 +1,4 @@
-"""A user's own drafter, checked and timed."""
+"""Drafting with a user's own object, whose `propose` method is checked and timed."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Protocol, runtime_checkable
 
 from foredraft.drafters.calibration import Prior
 from foredraft.drafters.generation import Generation, Mode
-from foredraft.drafters.source import Branch, Guess, Price, TextSource
-from foredraft.drafters.target import Target
+from foredraft.drafters.source import Branch, DraftSource, Guess, Price
+from foredraft.drafters.target import TargetState
 from foredraft.errors import GenerationError, shown
 
 _AUTO_TOKENS = 16
@@ -25,16 +25,16 @@ class UserDrafter(Protocol):
         """Guess up to `max_tokens` ids that follow `token_ids`, which are the prompt and the output so far."""
 
 
-class UserSource(TextSource):
-    """Asks the drafter at most once a round."""
+class UserSource(DraftSource):
+    """Gives hints from a user's drafter, which it calls at most once a round."""
 
-    def __init__(self, drafter: UserDrafter, target: Target) -> None:
+    def __init__(self, drafter: UserDrafter, target: TargetState) -> None:
         super().__init__()
         self._drafter = drafter
         self._vocab_size = target.model.vocab_size
         self._clock = target.clock
         self._seconds = deque([0.0], maxlen=3)
-        """Of the last calls. Their median overlooks one that was slow because it was the first."""
+        """How long the last calls took. Their median overlooks a slow first call."""
         self._proposals: dict[Generation, tuple[int, Branch]] = {}
         """The text's length when the drafter was last asked, and its answer."""
 
@@ -51,7 +51,7 @@ class UserSource(TextSource):
         seconds = statistics.median_low(self._seconds)
         return Price(per_round=seconds, probe=seconds)
 
-    def guess(self, generation: Generation, branch: Branch) -> Guess | None:
+    def hint(self, generation: Generation, branch: Branch) -> Guess | None:
         if self._proposals[generation][0] != len(generation.tokens):
             start = self._clock()
             self._proposals[generation] = (len(generation.tokens), self._ask(generation))

@@ -1,4 +1,4 @@
-"""Carrying tokens to a draft model, and its logits back to the target's vocabulary."""
+"""Mapping the target's tokens to a draft model's vocabulary, and the draft's logits back."""
 
 from __future__ import annotations
 

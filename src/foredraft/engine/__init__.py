@@ -1,1 +1,1 @@
-"""The one decode loop, and what feeds it."""
+"""The engine: requests, the scheduler, the decoding loop, and the session that shares them between threads."""

@@ -1,20 +1,23 @@
-"""The one loop. Plain decoding is an empty draft, prefill is a longer run of known tokens, and a batch is a list."""
+"""The decoding loop.
+
+There is only one: plain decoding is an empty draft, prefill is a longer run of known tokens, and a batch is a list.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from foredraft.core import Draft, Feed
-from foredraft.drafters import Drafter, Generation, Target
+from foredraft.drafters import Drafter, Generation, TargetState
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
 from foredraft.errors import GenerationError
 
 
 class Engine:
-    """One thread at a time may step it. Output goes to each request's outbox."""
+    """Runs the scheduled requests a round at a time, into their outboxes. Only one thread at a time may step it."""
 
-    def __init__(self, target: Target, drafter: Drafter, scheduler: Scheduler) -> None:
+    def __init__(self, target: TargetState, drafter: Drafter, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.target = target.model
         self.drafter = drafter
@@ -32,7 +35,7 @@ class Engine:
             self.abort(GenerationError("ran out of memory while generating; lower cache_bytes or max_context"))
         except BaseException as error:
             if not isinstance(error, Exception):  # a Ctrl-C is meant for one caller, not for the others' requests
-                for request in reversed([request for request in self.scheduler.running if not request.writing]):
+                for request in reversed([request for request in self.scheduler.running if request.resumable]):
                     self.scheduler.suspend(request)
             self.abort(GenerationError(f"the step that served this request was cut short by {error!r}; send it again"))
             raise
@@ -45,16 +48,16 @@ class Engine:
 
     def _round(self, shares: dict[Request, int]) -> None:
         start = self._clock()
-        context = sum(request.generation.cache.length for request in shares)
+        context = sum(request.cache.length for request in shares)
         prefilling = {request: rows for request, rows in shares.items() if request.prefilling}
         for request, rows in prefilling.items():
-            self.drafter.read_prompt(request.generation, rows, len(self.scheduler.running))
-        ready = [request.generation for request, rows in shares.items() if rows == request.generation.pending]
+            self.drafter.read_prompt(request, rows, len(self.scheduler.running))
+        ready = [request for request, rows in shares.items() if rows == request.pending]
         proposed = self.drafter.propose(ready, sum(shares.values()), context)
 
         work: list[tuple[Request, Draft | None, Feed]] = []
         for request, rows in shares.items():
-            draft = proposed.get(request.generation, Draft()) if rows == request.generation.pending else None
+            draft = proposed.get(request, Draft()) if rows == request.pending else None
             if isinstance(draft, GenerationError):
                 request.fail(draft)
             else:
@@ -68,23 +71,21 @@ class Engine:
 
         new_tokens: dict[Generation, Sequence[int]] = {}
         for (request, draft, feed), logits in zip(work, all_logits, strict=True):
-            request.writing = True
-            with request.failing_alone():
+            with request.recording():
                 if request in prefilling:
                     request.note_prompt(logits, feed.cache.length - len(feed.known))
                 if draft is not None:
-                    predicted = self.drafter.predicted(request.generation)
+                    predicted = self.drafter.predicted(request)
                     delta = request.advance(draft, logits[-1 - len(draft) :], predicted)
-                    new_tokens[request.generation] = delta.token_ids
+                    new_tokens[request] = delta.token_ids
                     request.emit(delta, start, self._clock())
-            request.writing = False
         self.drafter.observe(new_tokens, None if prefilling else self._clock() - start)
 
 
 def _feed(request: Request, rows: int, draft: Draft | None) -> Feed:
-    """`draft` is None for a chunk that stops short of the end of the known tokens."""
-    cache = request.generation.cache
-    known = request.generation.tokens[cache.length : cache.length + rows]
+    """A request's share of the target's pass. `draft` is None for a chunk of prefill that is not the last."""
+    cache = request.cache
+    known = request.tokens[cache.length : cache.length + rows]
     if draft is None:
         return Feed(cache, known, want=range(rows) if request.scores_prompt else ())
     first_wanted = 0 if request.scores_prompt else rows - 1

@@ -1,4 +1,4 @@
-"""One request: its state, and turning verified tokens into output."""
+"""One request: its options, its state, and turning verified tokens into output."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.core import ROOT, Array, Distribution, Draft
-from foredraft.drafters import Generation
+from foredraft.core import ROOT, Array, Cache, Distribution, Draft
 from foredraft.drafters.generation import Mode
 from foredraft.drafters.source import Branch
 from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
@@ -58,6 +57,15 @@ class PrefillProgress:
 
 
 class Request:
+    """One reply being generated. It owns all of its state: the scheduler, the loop and the session call its methods.
+
+    Drafters see it as a `Generation`, which describes the attributes that they share.
+    """
+
+    cache: Cache
+    pipeline: LogitsPipeline
+    """This and the cache exist only while the request is running."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -69,25 +77,26 @@ class Request:
     ) -> None:
         """`choice` tells apart several replies with one seed."""
         params = self._params = options.sampling
-        stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else options.eos_ids)
-        mode: Mode = "greedy" if params.temperature == 0 else "coupled" if options.verifier.coupled else "sampled"
-        self.generation = Generation(
-            tokens=list(prompt),
-            prompt_length=len(prompt),
-            max_length=max_context if params.max_tokens is None else min(len(prompt) + params.max_tokens, max_context),
-            stop_ids=stop_ids,
-            verifier=options.verifier,
-            noise=Noise(fresh_seed() if params.seed is None else params.seed, choice),
-            mode=mode,
-            lookahead=options.lookahead,
-            prediction=options.prediction,
-            use_cache=options.use_cache,
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.max_length = min(
+            max_context, len(prompt) + (max_context if params.max_tokens is None else params.max_tokens)
         )
+        self.verifier = options.verifier
+        self.mode: Mode = "greedy" if params.temperature == 0 else "coupled" if self.verifier.coupled else "sampled"
+        self.noise = Noise(fresh_seed() if params.seed is None else params.seed, choice)
+        self.lookahead = options.lookahead
+        self.prediction = options.prediction
+        self.use_cache = options.use_cache
+        self.matcher: Matcher | None = None
+        self.inherited = 0.0
+        self.probabilities: list[float] = []
         self.outbox: deque[Delta | PrefillProgress | ForedraftError] = deque()
         self.done = False
         """Whether it has finished, failed or been cancelled."""
-        self.writing = False
-        """Whether a round is half recorded, so that the request cannot be taken up again."""
+        self.resumable = True
+        """False while a round is half recorded."""
+        self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else options.eos_ids)
         self._grammar = options.grammar
         self._vocab_size = vocab_size
         self._stats = Stats(prompt_tokens=len(prompt))
@@ -99,58 +108,82 @@ class Request:
         self._prompt_begun = False
 
     @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        return self.max_length - len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.cache.length
+
+    @property
     def prefilling(self) -> bool:
-        return self.generation.pending > 1 or not self.generation.generated
+        return self.pending > 1 or not self.generated
 
     @property
     def scores_prompt(self) -> bool:
         """Whether some prompt tokens still need their log-probabilities."""
-        return self._prompt_logprobs is not None and len(self._prompt_logprobs) < self.generation.prompt_length
+        return self._prompt_logprobs is not None and len(self._prompt_logprobs) < self.prompt_length
 
     @property
     def reusable(self) -> list[int]:
-        """The tokens that may come from another's cache: not the last, nor any that are scored, as they need logits."""
-        return self.generation.tokens[:-1] if self.generation.use_cache and not self.scores_prompt else []
+        """The tokens that may come from the prefix cache. The last token, and a scored prompt, need logits instead."""
+        return self.tokens[:-1] if self.use_cache and not self.scores_prompt else []
+
+    def stops_after(self, branch: Sequence[int]) -> bool:
+        if branch and branch[-1] in self._stop_ids:
+            return True
+        return self.matcher is not None and self.matcher.finished(branch)
 
     def start(self, now: float) -> None:
-        """Called whenever it is given a cache: first, and again after it had to give one up."""
-        generation = self.generation
+        """Prepare to run: at first, and again after each preemption."""
         # Penalties take memory by the vocabulary, which a request that is only waiting should not hold.
-        prompt, output = generation.tokens[: generation.prompt_length], generation.tokens[generation.prompt_length :]
-        matcher = generation.matcher = Matcher(self._grammar, generation.stop_ids) if self._grammar else None
-        generation.pipeline = LogitsPipeline(self._params, prompt, generation.stop_ids, self._vocab_size, matcher)
-        generation.pipeline.extend(output)
+        prompt, output = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        matcher = self.matcher = Matcher(self._grammar, self._stop_ids) if self._grammar else None
+        self.pipeline = LogitsPipeline(self._params, prompt, self._stop_ids, self._vocab_size, matcher)
+        self.pipeline.extend(output)
         if self._started is None:
             self._started = now
 
+    def attach(self, cache: Cache, inherited: float) -> None:
+        """Take a target's cache, which may hold the start of the text already."""
+        self.cache, self.inherited = cache, inherited
+
+    def detach(self) -> Cache:
+        """Stop running, and hand the cache back."""
+        cache, self.matcher = self.cache, None
+        del self.cache, self.pipeline
+        return cache
+
+    def stop_drafting(self) -> None:
+        self.lookahead = 0
+
     def note_prompt(self, logits: Array, first_position: int) -> None:
         """Record a chunk of prefill. `logits` starts at `first_position` if the prompt is being scored."""
-        generation = self.generation
         if not self._prompt_begun:
             self._prompt_begun, self._stats.cached_tokens = True, first_position
         if self._prompt_logprobs is not None and self.scores_prompt:
-            for position in range(
-                len(self._prompt_logprobs), min(generation.cache.length + 1, generation.prompt_length)
-            ):
+            for position in range(len(self._prompt_logprobs), min(self.cache.length + 1, self.prompt_length)):
                 row, top = logits[position - 1 - first_position], self._params.prompt_logprobs or 0
-                self._prompt_logprobs.append(token_logprob(row, generation.tokens[position], top))
-        if not generation.generated:
-            self.outbox.append(PrefillProgress(generation.cache.length, generation.prompt_length))
+                self._prompt_logprobs.append(token_logprob(row, self.tokens[position], top))
+        if not self.generated:
+            self.outbox.append(PrefillProgress(self.cache.length, self.prompt_length))
 
     def advance(self, draft: Draft, logits: Array, predicted: Collection[Branch]) -> Delta:
         """Verify a draft, cut at the first stop, and commit. `logits` has a row for ROOT, then one for each node."""
-        generation = self.generation
-
         distributions: dict[int, Distribution] = {}
 
         def target(node: int) -> Distribution | None:
             branch = draft.branch(node)
-            if len(branch) == generation.remaining or generation.stops_after(branch):
+            if len(branch) == self.remaining or self.stops_after(branch):
                 return None
             distributions[node] = self._distribution(logits[node - ROOT], branch)
             return distributions[node]
 
-        verdict = generation.verifier.verify(draft, target, generation.round_noise)
+        verdict = self.verifier.verify(draft, target, self.noise.at(len(self.tokens)))
         nodes = [ROOT, *verdict.path]
         tokens = [draft.tokens[node] for node in verdict.path]
         origins: list[Origin] = ["accepted"] * len(tokens)
@@ -160,11 +193,11 @@ class Request:
 
         text, count = self._spell(tokens)
         tokens, path = tokens[:count], verdict.path[:count]
-        generation.cache.commit(path)
-        generation.tokens += tokens
-        generation.pipeline.extend(tokens)
-        if generation.mode == "sampled":
-            generation.probabilities += [probability(distributions[n], x) for n, x in zip(nodes, tokens, strict=False)]
+        self.cache.commit(path)
+        self.tokens += tokens
+        self.pipeline.extend(tokens)
+        if self.mode == "sampled":
+            self.probabilities += [probability(distributions[n], x) for n, x in zip(nodes, tokens, strict=False)]
         self._stats.target_calls += bool(tokens)
         if draft:
             self._count(draft, path, predicted)
@@ -187,11 +220,14 @@ class Request:
             self._text.append(delta.text)
             self.outbox.append(delta)
             return
-        text, output = delta.text + self._stream.finish(), self.generation.tokens[self.generation.prompt_length :]
+        text, output = delta.text + self._stream.finish(), self.tokens[self.prompt_length :]
         self._stats.new_tokens = len(output)
         whole = "".join(self._text) + text
         result = Result(whole, output, reason, self._logprobs, self._prompt_logprobs, self._stats)
         self.outbox.append(dataclasses.replace(delta, text=text, result=result))
+        self.done = True
+
+    def cancel(self) -> None:
         self.done = True
 
     def fail(self, error: ForedraftError) -> None:
@@ -209,14 +245,22 @@ class Request:
         except MemoryError:  # which is everyone's concern
             raise
         except Exception as error:
-            self.generation.use_cache = False  # its caches may be half written
+            self.use_cache = False  # its caches may be half written
             failure = GenerationError(f"this request was cut short by {type(error).__name__}: {shown(str(error))}")
             failure.__cause__ = error
             self.fail(failure)
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """As `failing_alone`, for recording a round. A request that is interrupted in here cannot be resumed."""
+        self.resumable = False
+        with self.failing_alone():
+            yield
+        self.resumable = True
+
     def _distribution(self, logits: Array, branch: Sequence[int]) -> Distribution:
         try:
-            return self.generation.pipeline.distribution(logits, branch)
+            return self.pipeline.distribution(logits, branch)
         except GenerationError as error:
             if math.isfinite(float(logits.max())):  # so the model is not to blame
                 raise DeadEndError(str(error)) from None
@@ -236,17 +280,16 @@ class Request:
         """The text that the tokens release, and how many of them come before the text stops."""
         text = ""
         for count, token in enumerate(tokens, 1):
-            if token in self.generation.stop_ids:
+            if token in self._stop_ids:
                 return text, count
-            text += self._stream.push(token, may_stop=self.generation.generated + count >= self._params.min_tokens)
+            text += self._stream.push(token, may_stop=self.generated + count >= self._params.min_tokens)
             if self._stream.stopped:
                 return text, count
         return text, len(tokens)
 
     def _finish_reason(self) -> FinishReason | None:
-        generation = self.generation
-        if self._stream.stopped or (generation.generated and generation.tokens[-1] in generation.stop_ids):
+        if self._stream.stopped or (self.generated and self.tokens[-1] in self._stop_ids):
             return "stop"
-        if generation.matcher and generation.matcher.finished():
+        if self.matcher and self.matcher.finished():
             return "stop"
-        return None if generation.remaining else "length"
+        return None if self.remaining else "length"

@@ -1,11 +1,11 @@
-"""Which requests run, within the memory for caches, and how many of their known tokens each pass reads."""
+"""The scheduler: which requests run, within the memory for caches, and how many tokens of each a pass reads."""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
 
-from foredraft.drafters import MAX_AUTO_ROWS, Drafter, Target
+from foredraft.drafters import MAX_AUTO_ROWS, Drafter, TargetState
 from foredraft.engine.prefixes import shared_length
 from foredraft.engine.request import Request
 
@@ -14,10 +14,10 @@ _ADMISSION_ROOM = 256
 """Tokens that every running request must have room to grow by, before another joins them."""
 
 _WORTH_WAITING_FOR = 8
-"""Tokens. With fewer to gain from another's prompt, a request reads them itself and starts a pass sooner."""
+"""The fewest shared tokens for which a request waits for another's prefill, rather than reading them itself."""
 
 _CHUNK_SECONDS = 1.0
-"""So that progress shows and an interruption is heard."""
+"""The longest that a chunk of prefill should take, so that progress shows and Ctrl-C is prompt."""
 _PAUSE_SECONDS, _PAUSE_STEPS = 0.3, 2
 """While streams are running, a chunk may stretch a pass to the longer of these."""
 _FIRST_CHUNK, _SMALLEST_CHUNK, _LARGEST_CHUNK = 48, 16, 256
@@ -40,13 +40,15 @@ class Occupancy:
 
 
 class Scheduler:
-    """First come, first served. When memory runs short the newest request gives up its caches and waits; it later
-    reads its own text again, which changes nothing in its output.
+    """First come, first served. When memory runs short the newest request is preempted: it gives up its caches, and
+    later reads its text again, which changes nothing in its output.
 
-    A start that several prompts share is read once: the later requests follow the first until it has, and then copy it.
+    A prefix that several prompts share is read once: the later requests wait for the first, and then fork its cache.
     """
 
-    def __init__(self, target: Target, drafter: Drafter, *, budget: int, prefix_budget: int, chunk: int = 0) -> None:
+    def __init__(
+        self, target: TargetState, drafter: Drafter, *, budget: int, prefix_budget: int, chunk: int = 0
+    ) -> None:
         """`chunk` is the rows of prompt that a pass reads when it holds no stream up. 0 is about a second's worth."""
         self._chunk = chunk
         self.waiting: deque[Request] = deque()
@@ -80,12 +82,12 @@ class Scheduler:
             self._admit(self.waiting[0])
             self.waiting.popleft()  # only now, so that an interrupted admission loses no request
         if self._bytes(self.running) > self._budget:  # the target alone always fits, so it is the drafts that give way
-            self._drafter.close(self.running[0].generation, keep=False)
-            self.running[0].generation.lookahead = 0
+            self._drafter.close(self.running[0], keep=False)
+            self.running[0].stop_drafting()
         self._shrink_prefixes()
 
         active = [request for request in self.running if not (request.done or request in self._leaders)]
-        shares = {request: 1 for request in active if request.generation.pending == 1}
+        shares = {request: 1 for request in active if request.pending == 1}
         if prefilling := [request for request in active if request not in shares]:
             shares |= _dealt(self._chunk_rows(prefilling, decoding=list(shares)), prefilling)
         return shares
@@ -97,28 +99,25 @@ class Scheduler:
             for request in [request for request in list(self.waiting) if request.done]:
                 self.waiting.remove(request)
         for request in [request for request in self.running if request.done]:
-            self.release(request, keep=request.generation.use_cache)
+            self.release(request, keep=request.use_cache)
             self._shrink_prefixes()
 
     def suspend(self, request: Request) -> None:
-        """Take its caches, and put it at the head of the queue."""
+        """Preempt a request: drop its caches, and put it at the head of the queue."""
         if request not in self.waiting:
             self.waiting.appendleft(request)
         self.release(request, keep=False)
 
     def release(self, request: Request, *, keep: bool) -> None:
-        generation = request.generation
+        """Take a request out of the batch. With `keep`, its caches go to the prefix cache."""
         self.running.remove(request)
         self._leaders.pop(request, None)
-        self._drafter.close(generation, keep=keep)
+        self._drafter.close(request, keep=keep)
+        cache = request.detach()
         if keep:
-            self._prefixes.keep(
-                self._target, generation.tokens, generation.cache, generation.inherited + generation.generated
-            )
+            self._prefixes.keep(self._target, request.tokens, cache, request.inherited + request.generated)
         else:
-            generation.cache.close()
-        generation.matcher = None
-        del generation.cache, generation.pipeline
+            cache.close()
 
     def forget_prefixes(self) -> None:
         self._prefixes.shrink(-1)
@@ -138,43 +137,41 @@ class Scheduler:
 
     def _catch_up(self, follower: Request) -> None:
         with follower.failing_alone():
-            stale = follower.generation.cache
+            stale = follower.cache
             self._open_cache(follower)
             stale.close()
             self._follow_or_begin(follower)
 
     def _open_cache(self, request: Request) -> None:
-        generation, reusable = request.generation, request.reusable
-        others = [other.generation for other in self.running if other is not request and other.generation.use_cache]
-        running = [(other.tokens, other.cache) for other in others]
-        generation.inherited = self._prefixes.generated_on(self._target, reusable)
-        generation.cache = self._prefixes.open(self._target, reusable, running)
+        reusable = request.reusable
+        running = [(other.tokens, other.cache) for other in self.running if other is not request and other.use_cache]
+        inherited = self._prefixes.generated_on(self._target, reusable)
+        request.attach(self._prefixes.open(self._target, reusable, running), inherited)
 
     def _follow_or_begin(self, request: Request) -> None:
-        older = [other for other in self.running[: self.running.index(request)] if other.generation.use_cache]
+        older = [other for other in self.running[: self.running.index(request)] if other.use_cache]
         reusable = request.reusable
-        offers = [(other, shared_length(other.generation.tokens, reusable)) for other in older if other.prefilling]
-        unread = [(other, shared) for other, shared in offers if other.generation.cache.length < shared]
+        offers = [(other, shared_length(other.tokens, reusable)) for other in older if other.prefilling]
+        unread = [(other, shared) for other, shared in offers if other.cache.length < shared]
         leader, shared = max(unread, key=lambda offer: offer[1], default=(None, 0))
-        if leader and shared >= request.generation.cache.length + _WORTH_WAITING_FOR:
+        if leader and shared >= request.cache.length + _WORTH_WAITING_FOR:
             self._leaders[request] = leader, shared
         else:
             self._leaders.pop(request, None)
-            self._drafter.open(request.generation)
+            self._drafter.open(request)
 
     def _wait_is_over(self, request: Request) -> bool:
         if request not in self._leaders:
             return False
         leader, shared = self._leaders[request]
-        return leader not in self.running or leader.generation.cache.length >= shared
+        return leader not in self.running or leader.cache.length >= shared
 
     def _bytes(self, requests: list[Request], growth: int = 0) -> int:
         """What the requests' caches can take once they have grown by `growth` tokens and then drafted."""
         total = 0
         for request in requests:
-            generation = request.generation
-            draft_rows = MAX_AUTO_ROWS if generation.lookahead is None else generation.lookahead
-            tokens = min(len(generation.tokens) + growth + draft_rows, generation.max_length)
+            draft_rows = MAX_AUTO_ROWS if request.lookahead is None else request.lookahead
+            tokens = min(len(request.tokens) + growth + draft_rows, request.max_length)
             total += self._target.cache_bytes(tokens) + (self._drafter.cache_bytes(tokens) if draft_rows else 0)
         return total
 
@@ -187,7 +184,7 @@ class Scheduler:
         if not self._costs.known:
             return _FIRST_CHUNK
         rows = range(_SMALLEST_CHUNK, _LARGEST_CHUNK + 1, 4)
-        context = sum(request.generation.cache.length for request in [prefilling[0], *decoding])
+        context = sum(request.cache.length for request in [prefilling[0], *decoding])
         limit = _CHUNK_SECONDS
         if decoding:
             limit = max(_PAUSE_SECONDS, _PAUSE_STEPS * float(self._costs.seconds(len(decoding), context)))
@@ -197,12 +194,12 @@ class Scheduler:
 
 
 def _dealt(rows: int, prefilling: list[Request]) -> dict[Request, int]:
-    """Half for the oldest, so that it always moves, and half for the shortest, so that no long prompt holds them up."""
+    """Share out a chunk: half for the oldest prompt, so that it never starves, and the rest shortest first."""
     oldest = prefilling[0]
-    shares = {oldest: min(oldest.generation.pending, rows // 2)}
+    shares = {oldest: min(oldest.pending, rows // 2)}
     left = rows - shares[oldest]
-    for request in sorted(prefilling, key=lambda request: request.generation.pending):
-        if more := min(request.generation.pending - shares.get(request, 0), left):
+    for request in sorted(prefilling, key=lambda request: request.pending):
+        if more := min(request.pending - shares.get(request, 0), left):
             shares[request] = shares.get(request, 0) + more
             left -= more
     return shares

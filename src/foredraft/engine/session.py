@@ -140,7 +140,7 @@ class Session:
         """Stop requests and free their caches, from any thread at any time. Finished ones are left as they are."""
         unfinished = [request for request in requests if not request.done]
         for request in unfinished:
-            request.done = True
+            request.cancel()
         if unfinished and (engine := self._engine):
             engine.scheduler.cancellations = True
         self._enter(None)

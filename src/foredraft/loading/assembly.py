@@ -12,7 +12,7 @@ from typing import Any
 from foredraft import machine
 from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint, open_checkpoint
-from foredraft.drafters import Drafter, Source, Target
+from foredraft.drafters import Drafter, DraftSource, TargetState
 from foredraft.engine.costs import PassCosts
 from foredraft.engine.loop import Engine
 from foredraft.engine.request import checked_lookahead
@@ -65,7 +65,7 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
     running = backends.load(placement)
     if settings.backend != "native":
         log.info("Running on the %s backend (%s).", running.backend, running.label)
-    return DraftLoader(settings, backends, placement, running, tokenizer, Target(running.model), named_drafts)
+    return DraftLoader(settings, backends, placement, running, tokenizer, TargetState(running.model), named_drafts)
 
 
 def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
@@ -78,8 +78,8 @@ def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
 
 
 def assemble(
-    target: Target,
-    sources: Sequence[Source],
+    target: TargetState,
+    sources: Sequence[DraftSource],
     tokenizer: Tokenizer,
     settings: Settings,
     eos_ids: frozenset[int],

@@ -13,13 +13,13 @@ from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.core import Array
 from foredraft.drafters import (
+    DraftSource,
     LookupSource,
     ModelSource,
     PredictionSource,
     SameVocabulary,
     SelfSource,
-    Source,
-    Target,
+    TargetState,
     TranslatedVocabulary,
     UserDrafter,
     UserSource,
@@ -76,11 +76,11 @@ class DraftLoader:
     placement: Placement
     running: Deployment
     tokenizer: Tokenizer
-    target: Target
+    target: TargetState
     named: dict[object, Placement]
 
-    def sources(self) -> list[Source]:
-        sources: list[Source] = []
+    def sources(self) -> list[DraftSource]:
+        sources: list[DraftSource] = []
         choices = self.settings.drafts
         if reason := self.running.cannot_speculate:
             if choices != ["none"]:
@@ -103,7 +103,7 @@ class DraftLoader:
         """The draft model that `auto` would choose, if there is one."""
         return sibling_of(self.placement.origin, self.target.model.parameters, chat=self.tokenizer.has_chat_template)
 
-    def _automatic(self) -> list[Source]:
+    def _automatic(self) -> list[DraftSource]:
         if name := self.sibling():
             try:
                 source = self._model(self.backends.place_draft(open_checkpoint(name), self.placement))
@@ -132,10 +132,10 @@ class DraftLoader:
         fits = available is None or 2 * needed <= available  # as much again stays free for caches
         return fits and target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
 
-    def _self_copy(self) -> Source:
+    def _self_copy(self) -> DraftSource:
         return SelfSource(self.backends.load(replace(self.placement, weights="int4", draft=True)).model, self.target)
 
-    def _model(self, placement: Placement) -> Source:
+    def _model(self, placement: Placement) -> DraftSource:
         origin = placement.origin
         tokenizer = read_tokenizer(origin) if isinstance(origin, Checkpoint) else self._borrowed_tokenizer(origin)
         running = self.backends.load(placement)

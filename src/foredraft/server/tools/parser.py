@@ -21,7 +21,7 @@ _LONGEST_HEAD = 512
 """Arguments that start later than this in a call are not streamed, but given whole."""
 
 T = TypeVar("T")
-Reader: TypeAlias = Generator[None, None, T]
+Parsing: TypeAlias = Generator[None, None, T]
 """Looks at the parser's current character, and yields to have the next. The end of the reply is an empty one."""
 
 
@@ -53,7 +53,7 @@ class CallParser:
         self._text, self._parts = [], []
         return certain
 
-    def _reply(self) -> Reader[None]:
+    def _reply(self) -> Parsing[None]:
         at_start, after_call = True, False
         while self._char:
             lead = yield from self._spaces()
@@ -77,7 +77,7 @@ class CallParser:
                     yield
             at_start = False
 
-    def _object(self, lead: str) -> Reader[bool]:
+    def _object(self, lead: str) -> Parsing[bool]:
         """Whether the object here is a call. If not, it is text, and so is the `lead` that came before it."""
         source = yield from self._start_of("{")
         source += yield from self._spaces()
@@ -98,7 +98,7 @@ class CallParser:
         self._text.append(lead + source)
         return False
 
-    def _arguments(self, name: str, nesting: _Nesting) -> Reader[None]:
+    def _arguments(self, name: str, nesting: _Nesting) -> Parsing[None]:
         """Pass on the arguments from their opening brace, and then skip the rest of the call."""
         self._begin(name, "{")
         yield
@@ -134,14 +134,14 @@ class CallParser:
         self._parts.append(CallPart(self.calls, name, arguments))
         self.calls += 1
 
-    def _spaces(self) -> Reader[str]:
+    def _spaces(self) -> Parsing[str]:
         spaces = ""
         while self._char.isspace():
             spaces += self._char
             yield
         return spaces
 
-    def _start_of(self, *words: str) -> Reader[str]:
+    def _start_of(self, *words: str) -> Parsing[str]:
         """As much as comes of any of the words."""
         read = ""
         while self._char and any(word.startswith(read + self._char) for word in words):

@@ -1,4 +1,4 @@
-"""The guesses of one round while they are being made, and what they teach once the text is known."""
+"""Building one round's draft, and calibrating the sources once it has been verified."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from foredraft.core import ROOT, Distribution, Draft
 from foredraft.drafters.calibration import Calibration
 from foredraft.drafters.generation import Generation
-from foredraft.drafters.lookup import PredictionSource
-from foredraft.drafters.planner import Terms
+from foredraft.drafters.planner import RoundBudget
 from foredraft.drafters.source import Branch, Guess, Question
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """A guess with its estimated chance of acceptance."""
+
     guess: Guess
     chance: float
     calibration: Calibration | None = None
@@ -26,36 +27,42 @@ class Forecast:
 
 @dataclass(eq=False)
 class Node:
+    """A drafted token, named by the branch that ends with it. The root's branch is empty."""
+
     branch: Branch
     parent: Node | None = None
     chance: float = 1.0
-    """That the token is right if its parent is."""
+    """The chance that the token is right if its parent is."""
     reach: float = 1.0
-    """That the whole branch is right."""
+    """The chance that the whole branch is right."""
     proposal: Distribution | None = None
     hint: Forecast | None = None
-    """The text sources' best guess at the next token."""
+    """The hinters' best guess at the next token."""
     forecasts: list[Forecast] = field(default_factory=list)
     """Every guess at the next token, whether or not it is drafted."""
 
 
-class Sketch(ABC):
-    """The drafter calls `question` and `hear` in turn until there is no question, then `draft`."""
+class DraftBuilder(ABC):
+    """Grows one generation's draft for one round, within its budget.
 
-    def __init__(self, generation: Generation, terms: Terms) -> None:
+    The drafter calls `question` and `hear` in turn until there is no question, then `draft`. So the questions of a
+    whole batch can share the ranker's passes.
+    """
+
+    def __init__(self, generation: Generation, budget: RoundBudget) -> None:
         self.generation = generation
-        self.terms = terms
+        self.budget = budget
         self._nodes: dict[Branch, Node] = {(): Node(())}
         self.predicted: set[Branch] = set()
         """The branches whose last token the request's prediction suggested."""
 
     @abstractmethod
     def question(self) -> Question | None:
-        """Add what the text sources offer, and say what the model should be asked next."""
+        """Add the hinters' guesses, and say what the ranker should be asked next."""
 
     @abstractmethod
     def hear(self, branch: Branch, guesses: Sequence[Guess]) -> None:
-        """Take the model's answer for one branch."""
+        """Take the ranker's answer for one branch."""
 
     @abstractmethod
     def draft(self) -> Draft: ...
@@ -70,21 +77,21 @@ class Sketch(ABC):
                     forecast.calibration.learn(forecast.evidence, forecast.guess.token == token, first=forecast.first)
 
     def _can_grow(self, node: Node) -> bool:
-        return len(node.branch) < self.terms.depth and not self.generation.stops_after(node.branch)
+        return len(node.branch) < self.budget.depth and not self.generation.stops_after(node.branch)
 
     def _acceptance(self) -> float:
-        return self.terms.model.calibration(self.generation.mode).acceptance if self.terms.model else 0.0
+        return self.budget.ranker.calibration(self.generation.mode).acceptance if self.budget.ranker else 0.0
 
-    def _consult_text_sources(self, node: Node) -> None:
+    def _gather_hints(self, node: Node) -> None:
         matcher = self.generation.matcher
         forced = matcher.forced(node.branch) if matcher else None
-        if forced is not None:  # no model is asked about a position whose hint is certain
+        if forced is not None:  # no ranker is asked about a position whose hint is certain
             node.forecasts.append(Forecast(Guess(forced, ()), 1.0))
-        for source in self.terms.text_sources:
-            guess = source.guess(self.generation, node.branch)
+        for source in self.budget.hinters:
+            guess = source.hint(self.generation, node.branch)
             if guess is None or (matcher and not matcher.allows(node.branch, guess.token)):
                 continue
-            if isinstance(source, PredictionSource):
+            if source.is_prediction:
                 self.predicted.add((*node.branch, guess.token))
             if forced is None:
                 calibration = source.calibration(self.generation.mode)
@@ -92,9 +99,9 @@ class Sketch(ABC):
         node.hint = max(node.forecasts, key=lambda forecast: forecast.chance, default=None)
 
     def _weigh(self, node: Node, guesses: Sequence[Guess]) -> list[Forecast]:
-        """The model's guesses, judged together with the hint."""
-        assert self.terms.model is not None
-        calibration, hint = self.terms.model.calibration(self.generation.mode), node.hint
+        """Forecasts for the ranker's guesses. Whether each agrees with the hint is part of its evidence."""
+        assert self.budget.ranker is not None
+        calibration, hint = self.budget.ranker.calibration(self.generation.mode), node.hint
         forecasts = []
         for rank, guess in enumerate(guesses):
             agrees, strength = (guess.token == hint.guess.token, hint.chance) if hint else (False, 0.0)
@@ -111,7 +118,7 @@ class Sketch(ABC):
 
 
 def draft_of(nodes: Iterable[Node]) -> Draft:
-    """`nodes` lists parents before children, and leaves out the root."""
+    """The draft that holds these nodes. They come parents first, without the root."""
     draft = Draft()
     indices: dict[Branch, int] = {(): ROOT}
     for node in nodes:

@@ -1,4 +1,4 @@
-"""A draft model's view of one generation: what it has read, and which guesses its cache holds."""
+"""Keeping a draft model's cache in step with the text that is being generated."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from foredraft.drafters.source import Branch
 from foredraft.drafters.vocabulary import Vocabulary
 
 
-class Reader:
-    """The text's last token is always fed as a tentative row, so the logits after it can be asked for at any time."""
+class DraftContext:
+    """One generation's text as a draft model sees it: its token ids, its cache, and the guesses in that cache.
+
+    The text's last token is always fed as a tentative row, so the logits after it can be asked for at any time.
+    """
 
     def __init__(self, cache: Cache, vocabulary: Vocabulary) -> None:
         self.cache = cache
@@ -24,6 +27,7 @@ class Reader:
 
     @property
     def lag(self) -> int:
+        """The number of tokens, before the last, that the cache does not hold yet."""
         return len(self.ids) - 1 - self.cache.length
 
     def follow(self, tokens: Sequence[int]) -> None:
@@ -44,13 +48,14 @@ class Reader:
         self.cache.commit(path)
         self._rows, self._row_count = {}, 0
 
-    def catching_up(self, rows: int) -> Feed:
+    def catch_up_feed(self, rows: int) -> Feed:
+        """The feed that reads up to `rows` of the tokens that the cache lacks."""
         return Feed(self.cache, self.ids[self.cache.length : self.cache.length + min(rows, self.lag)])
 
     def length_with(self, branch: Branch) -> int:
         return len(self.ids) + len(self._vocabulary.to_draft(branch))
 
-    def asking(self, branches: Sequence[Branch]) -> Feed:
+    def feed_for(self, branches: Sequence[Branch]) -> Feed:
         """The feed whose logits follow each branch in turn."""
         known = self.ids[self.cache.length : -1]
         tokens: list[int] = []
