@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 CONFIDENCE = 0.95
 
@@ -23,27 +24,26 @@ class Estimate:
 def speedup(slow: Sequence[tuple[float, int]], fast: Sequence[tuple[float, int]]) -> Estimate | None:
     """The ratio of two times per token, from each side's (seconds, tokens) on the same prompts.
 
-    The interval is a jackknife's on the logarithm, with Student's t. A bootstrap's is far too narrow on a few prompts.
+    The interval is taken on the logarithm, so that it is the same whichever side is on top.
     """
     prompts = np.hstack([np.array(slow, float), np.array(fast, float)])
     totals = prompts.sum(0)
     if not totals.all():
         return None
     signs = np.array([1, -1, -1, 1])
-    centre, count = float(np.log(totals) @ signs), len(prompts)
+    centre = float(np.log(totals) @ signs)
     if ((prompts > 0).sum(0) < 2).any():
         return Estimate(math.exp(centre))
-    without_each = np.log(totals - prompts) @ signs
-    margin = t_quantile(count - 1) * math.sqrt((count - 1) * without_each.var())
+    margin = _jackknife_margin(np.log(totals - prompts) @ signs)
     return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
 
 
 def mean_score(scores: Sequence[float]) -> Estimate:
-    """The mean of scores between 0 and 1, with Student's interval."""
+    """The mean of scores between 0 and 1. For a mean, the jackknife's interval is Student's."""
     mean, count = float(np.mean(scores)), len(scores)
     if count < 2:
         return Estimate(mean)
-    margin = t_quantile(count - 1) * float(np.std(scores, ddof=1)) / math.sqrt(count)
+    margin = _jackknife_margin((mean * count - np.array(scores)) / (count - 1))
     return Estimate(mean, max(mean - margin, 0.0), min(mean + margin, 1.0))
 
 
@@ -54,6 +54,12 @@ def pass_rate(scores: Sequence[float]) -> Estimate:
     centre = (rate + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
     return Estimate(rate, max(centre - margin, 0.0), min(centre + margin, 1.0))
+
+
+def _jackknife_margin(without_each: NDArray[np.float64]) -> float:
+    """An interval's half-width, from the estimates that leave out each prompt. A bootstrap is too narrow on so few."""
+    degrees = len(without_each) - 1
+    return t_quantile(degrees) * math.sqrt(degrees * without_each.var())
 
 
 def t_quantile(degrees: int) -> float:
