@@ -1,6 +1,8 @@
 import gzip
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from foredraft.cli.inputs import argument_text, read_file
 from foredraft.errors import RequestError
@@ -16,6 +18,23 @@ def test_saved_forms_read_alike(encoding, caplog):
         for text in (TEXT, TEXT + "\n"):
             assert decode(text.replace("\n", newline).encode(encoding), "f") == TEXT
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(
+    "text", ["a", "Hi", "é", "5 €", "café", "it’s", "Größe", "x" * 300_000 + " café."], ids=range(8)
+)
+def test_very_short_and_very_long_texts(text, encoding):
+    assert decode(text.encode(encoding), "f") == text
+
+
+MISLEADING = ["%PDF-1.4", "GIF89a", '<meta charset="utf-16">', "# coding: cp1252\n", "\x1b[0m\a\b", "~{ab~}", "Ã©"]
+CHARACTERS = st.characters(codec="utf-8", min_codepoint=32, exclude_characters="\ufeff")
+
+
+@given(st.lists(st.sampled_from(MISLEADING) | st.text(CHARACTERS), max_size=4).map("".join))
+def test_utf8_is_never_misread(text):
+    assert decode(text.encode(), "f") == text.removesuffix("\n")
 
 
 def test_only_the_last_line_end_is_dropped():

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import cast
 
 from foredraft.errors import RequestError
-from foredraft.files.decoding import MAX_BYTES, decode, read_bytes, wide_encoding
+from foredraft.files.decoding import MAX_BYTES, decode, encoding_of, read_bytes
 
 STDIN = "standard input"
 
 
 def argument_text(text: str, what: str) -> str:
-    """Python keeps the bytes that the locale cannot decode as surrogates. They are UTF-8 more often than not."""
+    """A command-line argument. Bytes that the locale could not decode arrive as surrogates, and are read as UTF-8."""
     try:
         return text.encode("utf-8", "surrogateescape").decode()
     except UnicodeError:
@@ -37,7 +37,8 @@ def read_stdin_lines() -> Iterator[str]:
     if not sys.stdin:
         return
     buffer = cast(io.BufferedReader, sys.stdin.buffer)
-    wide = wide_encoding(buffer.peek())
-    lines = io.TextIOWrapper(buffer, wide or "utf-8", "replace" if wide else "surrogateescape")
+    encoding = encoding_of(buffer.peek())
+    wide = encoding.startswith(("utf-16", "utf-32"))  # any other line is passed on byte for byte
+    lines = io.TextIOWrapper(buffer, encoding if wide else "utf-8", "replace" if wide else "surrogateescape")
     while line := lines.readline(MAX_BYTES + 1):
         yield decode(line.encode("utf-8", "surrogateescape"), STDIN)

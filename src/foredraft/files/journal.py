@@ -1,4 +1,4 @@
-"""An append-only record of finished work, from which a run that was cut short carries on."""
+"""An append-only file of finished work, from which an interrupted run resumes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAGIC = b'{"foredraft_journal": '
 
 
 def fingerprint(value: object) -> str:
-    """A digest of a JSON value that the order of its keys does not change."""
+    """A hash of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -54,7 +54,7 @@ class Journal:
             raise
 
     def append(self, entry: Mapping[str, Any]) -> None:
-        """The entry is on disk when this returns."""
+        """Add an entry, and wait until it is on disk."""
         data = (json.dumps(dict(entry)) + "\n").encode()
         with self._reporting("write"):
             while data:
@@ -79,7 +79,7 @@ class Journal:
         self.close()
 
     def _lock(self) -> None:
-        """The system drops the lock when the process dies, so none is ever stale."""
+        """Open and lock the file. The system drops the lock when the process dies, so it is never stale."""
         in_use = RequestError(f"another run is using {self.path}; wait for it to end, or choose another output")
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,7 +92,7 @@ class Journal:
             raise in_use
 
     def _read_back(self, header: dict[str, Any]) -> None:
-        """Load the entries, and drop a last line that a kill cut short. A header with no entries binds nobody."""
+        """Load the entries, and drop a last line that a kill cut short. A lone header may be replaced."""
         found, complete = None, 0
         with os.fdopen(self._descriptor, "rb", closefd=False) as file:
             if not _MAGIC.startswith(file.read(len(_MAGIC))):

@@ -47,7 +47,7 @@ class Record:
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """At least one record. A bad line is a record with an error, and a file that cannot be used is a RequestError."""
+    """A file's records. A bad line becomes a record with an error; an empty or unusable file is a RequestError."""
     return parse_records(read_bytes(Path(path), MAX_BYTES), os.fspath(path))
 
 
@@ -67,7 +67,7 @@ def parse_records(data: bytes, source: str) -> list[Record]:
 
 
 def prompt_of(value: Any) -> str | list[Any]:
-    """The prompt in a record's value. What a list holds is for the model to judge."""
+    """The prompt in a record's value. The items of a list are checked later, when it is tokenised."""
     if isinstance(value, dict):
         given = [name for name in PROMPT_FIELDS if value.get(name) is not None]
         if not given and value.keys() & PROMPT_FIELDS:
