@@ -11,7 +11,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.session import Stream
 from foredraft.errors import RequestError, shown
 from foredraft.loading import Settings, load
-from foredraft.loading.settings import DraftChoice, ModelChoice
+from foredraft.loading.settings import DraftChoice, ModelChoice, ModelName
 from foredraft.results import Result
 from foredraft.text.prompts import Prompt
 
@@ -21,15 +21,16 @@ log = logging.getLogger("foredraft")
 class LLM:
     """A language model that generates by speculative sampling, with exactly its own distribution.
 
-    `model` is a Hugging Face Hub id, a folder, or a model that transformers has loaded, with its `tokenizer`. The
-    defaults are the fastest setting. An LLM may be used from several threads at once, and their requests then share
-    passes. docs/usage.md describes every argument and option.
+    `model` is a Hugging Face Hub id, a folder, or a model that transformers has loaded, with its `tokenizer`.
+    `adapter` names a PEFT LoRA to merge into it. The defaults are the fastest setting. An LLM may be used from several
+    threads at once, and their requests then share passes. docs/usage.md describes every argument and option.
     """
 
     def __init__(
         self,
         model: ModelChoice,
         *,
+        adapter: ModelName | None = None,
         tokenizer: object | None = None,
         draft: DraftChoice | Sequence[DraftChoice] | None = "auto",
         lookahead: int | str = "auto",
@@ -47,6 +48,7 @@ class LLM:
         tensor_parallel: int | None = None,
     ) -> None:
         settings = Settings(
+            adapter=adapter,
             tokenizer=tokenizer,
             draft=draft,
             lookahead=lookahead,

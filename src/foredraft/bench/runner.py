@@ -85,7 +85,8 @@ class Run:
         """The settings that a journal must match to be resumed, since measurements under others do not compare."""
         config = self._config
         return {
-            **config.arguments,
+            # No key for a missing adapter, so that journals from before adapters still resume.
+            **{name: value for name, value in config.arguments.items() if (name, value) != ("adapter", None)},
             "release": foredraft.__version__,
             "experiment": config.experiment,
             "models": {model.name: fingerprint(model.checkpoint.version()) for model in self._models},

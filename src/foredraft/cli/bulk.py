@@ -21,6 +21,7 @@ from foredraft.cli.process import interruptible
 from foredraft.cli.report import json_line
 from foredraft.cli.terminal import note, report_error
 from foredraft.errors import ForedraftError, RequestError
+from foredraft.files.journal import fingerprint
 from foredraft.files.records import MAX_BYTES, Record, is_chat, parse_records, read_records
 from foredraft.results import Result
 
@@ -112,12 +113,27 @@ def _records(source: Path) -> list[Record]:
 
 
 def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:
-    """What decides the results. Whatever decides only the speed may change when a run is resumed."""
-    folder = os.path.expanduser(model.model)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    name = os.path.realpath(folder) if os.path.isdir(folder) else model.model  # noqa: PTH112 (nor does this raise)
+    """The settings that decide the results. Those that decide only the speed may change when a run is resumed."""
     loading = {flag: getattr(model, flag) for flag in _FLAGS_THAT_CHANGE_RESULTS}
+    if model.adapter is not None:  # left out otherwise, so that files from before adapters still resume
+        loading["adapter"] = [_resolved(model.adapter), _adapter_version(model.adapter)]
     sampling = {flag: value for flag, value in keywords.items() if flag not in ("prediction", "use_cache")}
-    return {"model": name} | loading | sampling
+    return {"model": _resolved(model.model)} | loading | sampling
+
+
+def _resolved(name: str) -> str:
+    """A folder's real path, or a Hub id as it is."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    return os.path.realpath(folder) if os.path.isdir(folder) else name  # noqa: PTH112 (nor does this raise)
+
+
+def _adapter_version(name: str) -> str:
+    """Changes when a local adapter is saved again, as training tends to do in the same folder."""
+    files = []
+    with suppress(OSError, ValueError):  # loading says what is wrong with the folder
+        for file in sorted(Path(_resolved(name)).glob("adapter_*")):
+            files.append((file.name, file.stat().st_size, file.stat().st_mtime))
+    return fingerprint(files)
 
 
 def _tokenizer(

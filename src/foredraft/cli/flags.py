@@ -36,6 +36,7 @@ class ModelFlags:
     """The arguments of `LLM`. They are checked when the model is loaded."""
 
     model: Annotated[str, _model("MODEL", "A Hub id or a folder.", "--model", "-m")] = DEFAULT_MODEL
+    adapter: Annotated[str | None, _model("LORA", "A PEFT LoRA to merge into it: a Hub id or a folder.")] = None
     draft: Annotated[
         list[str] | None,
         _model("DRAFT", "auto, none, lookup, self or a model. Repeatable.", "--draft", "-d", show_default="auto"),

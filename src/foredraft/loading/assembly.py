@@ -20,7 +20,7 @@ from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.session import Session
 from foredraft.errors import RequestError, shown
 from foredraft.loading.drafts import DraftLoader, place_named_drafts
-from foredraft.loading.opened import check_tokenizer, read_tokenizer
+from foredraft.loading.opened import OpenedModel, check_tokenizer, read_tokenizer
 from foredraft.loading.placement import Backends
 from foredraft.loading.settings import LoadedModel, ModelChoice, Settings
 from foredraft.sampling import VERIFIERS
@@ -47,7 +47,13 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
     if not isinstance(model, (str, os.PathLike, LoadedModel)) or isinstance(model, type):
         raise RequestError(f"model is {shown(model)}; it must be a Hub id, a folder or a transformers model")
     check_tokenizer(model, settings.tokenizer)
-    origin = backends.adopt(model) if isinstance(model, LoadedModel) else open_checkpoint(model, settings.revision)
+    origin: OpenedModel
+    if not isinstance(model, LoadedModel):
+        origin = open_checkpoint(model, settings.revision, adapter=settings.adapter)
+    elif settings.adapter is None:
+        origin = backends.adopt(model)
+    else:
+        raise RequestError("adapter is merged as a model loads; give the model's Hub id or folder, or pass a PeftModel")
     placement = backends.place_target(origin)
     if settings.shards > 1 and machine.job().rank:
         assert isinstance(origin, Checkpoint)

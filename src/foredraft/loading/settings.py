@@ -37,6 +37,8 @@ DraftChoice: TypeAlias = "ModelChoice | UserDrafter"
 
 @dataclass(frozen=True)
 class Settings:
+    """Every argument of `LLM` but the model. Making one checks them."""
+
     draft: DraftChoice | Sequence[DraftChoice] | None = "auto"
     lookahead: int | str = "auto"
     verifier: str = "auto"
@@ -52,6 +54,7 @@ class Settings:
     tokenizer: object | None = None
     compile_draft: bool = False
     tensor_parallel: int | None = None
+    adapter: ModelName | None = None
 
     def __post_init__(self) -> None:
         checked_lookahead(self.lookahead)
@@ -70,6 +73,8 @@ class Settings:
             raise _invalid("compile_draft", self.compile_draft, "True or False")
         if self.revision is not None and not isinstance(self.revision, str):
             raise _invalid("revision", self.revision, "a branch, tag or commit name")
+        if self.adapter is not None and (not isinstance(self.adapter, (str, os.PathLike)) or self.adapter == ""):
+            raise _invalid("adapter", self.adapter, "the Hub id or folder of one PEFT LoRA")
         if len(self.drafts) > MAX_DRAFTS:
             raise RequestError(f"draft lists {len(self.drafts)} drafts; give at most {MAX_DRAFTS}")
         for draft in self.drafts:
@@ -99,7 +104,7 @@ class Settings:
 
     @property
     def needs_transformers(self) -> str:
-        """Likewise for transformers."""
+        """The arguments, if any, that only the transformers backend can apply to the target."""
         asked = {
             "backend 'transformers'": self.backend == "transformers",
             f"device {self.device!r}": self.device not in (None, "auto", "cpu"),
