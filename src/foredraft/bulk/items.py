@@ -1,4 +1,4 @@
-"""From the records of an input file to prompts."""
+"""Turning the records of an input file into items: prompts, each with the key that its result is stored under."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class Item:
     line: int
     id: Any = None
     prompt: Any = None
-    """A string or a list. What a list holds is for the model to judge."""
+    """A string or a list. A list's contents are checked when it is tokenised."""
     key: str = ""
-    """Names its result in any run with the same settings, wherever in the file the prompt stands."""
+    """Identifies the item's result in any run with the same settings, wherever in the file the prompt stands."""
     error: str | None = None
 
 

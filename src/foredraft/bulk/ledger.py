@@ -21,7 +21,7 @@ _OPENING = b'{"version": '
 
 
 class Ledger:
-    """Takes up the results of an earlier run, whether it was cut short or finished, and refuses to lose any."""
+    """The results of a run, starting from those of any earlier one. It refuses to overwrite results of other runs."""
 
     def __init__(self, output: Path, items: Sequence[Item], settings: Mapping[str, Any]) -> None:
         self._name = output

@@ -105,7 +105,7 @@ def _raise_exception(message: object) -> NoReturn:
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """The `tojson` filter. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

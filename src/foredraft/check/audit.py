@@ -1,4 +1,4 @@
-"""The order of the checks."""
+"""The audit, which runs every check in order."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from foredraft.errors import RequestError
 from foredraft.sampling import Verifier
 
 FALSE_ALARMS = 0.001
-"""The most that an audit of exact verifiers fails by chance, over all its tests together."""
+"""The highest probability that an audit of exact verifiers fails by chance, over all its tests together."""
 
 _LEAST_CONTEXT = 32
 

@@ -28,12 +28,16 @@ _MODES: Mapping[str, Mapping[str, Any]] = {
 }
 _LOOKAHEAD = 4
 _ENOUGH_GUESSES = 5
-"""Both kept and replaced."""
+"""A comparison proves little unless this many guesses were kept, and this many replaced."""
 _LEAST_USEFUL_ACCEPTANCE = 0.3
 
 
 class Replies:
-    """Plain decoding runs as a batch from cold caches. Speculative runs go one at a time and reuse prefixes."""
+    """Compares speculative replies with plain decoding's.
+
+    The two differ as much as they can: plain decoding runs as a batch from cold caches, while speculative runs go one
+    at a time and reuse prefixes.
+    """
 
     def __init__(self, subject: Subject, seed: int, progress: Progress) -> None:
         self._subject = subject
@@ -66,7 +70,7 @@ class Replies:
         return Finding("acceptance", name, "pass", detail, rates)
 
     def equality(self, name: str, verifier: Verifier) -> Iterator[Finding]:
-        """With the session as it was loaded, and again with a fixed lookahead if that made few guesses."""
+        """Compare one verifier's replies, with the session as loaded, or a fixed lookahead if that guesses little."""
         for mode in _MODES if verifier.coupled else ["greedy"]:
             title, session = f"Comparing {mode} text, {name}", self._subject.session
             runs = self._run(title, session, verifier, mode)

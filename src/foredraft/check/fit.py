@@ -1,4 +1,4 @@
-"""Thousands of speculative samples, held against the target's own probabilities."""
+"""Goodness-of-fit tests of thousands of speculative samples against the target's own probabilities."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ CASES = (
 
 
 class Fit:
-    """One case on one subject. The verifiers share its test, and the logits that it has worked out so far."""
+    """The goodness-of-fit test of one case. All verifiers share it, and the logits that it has computed so far."""
 
     def __init__(self, subject: Subject, case: Case, samples: int, rng: np.random.Generator) -> None:
         self._subject = subject
@@ -63,7 +63,7 @@ class Fit:
         ]
 
     def judge(self, name: str, verifier: Verifier, level: float, progress: Progress) -> Finding:
-        """An exact verifier fails with a chance of at most `level`."""
+        """Draw samples with one verifier and test them. An exact one fails with a chance of at most `level`."""
         subject, case = self._subject, self._case
         # A clock that only counts makes the run depend on the seed alone.
         target = TargetState(self._target, itertools.count(0.0, 1e-3).__next__, prefixes=EveryPrefix())

@@ -1,4 +1,4 @@
-"""A real model that works out each context's logits only once, so that thousands of samples cost a few passes."""
+"""Memoising a model's logits by context, so that thousands of samples cost only a few passes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Context: TypeAlias = tuple[int, ...]
 
 
 class TokenCache:
-    """Holds tokens where a real cache holds their keys and values."""
+    """A stand-in for a KV cache, which holds the tokens themselves."""
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         self._committed = tuple(tokens)
@@ -45,7 +45,7 @@ class TokenCache:
 
 
 class EveryPrefix(PrefixCache):
-    """Any prefix is there for the asking, so that every sample starts drafting in its first round."""
+    """A prefix cache that always hits, so that every sample starts drafting in its first round."""
 
     def open(self, model: Model, tokens: Sequence[int], running: object = ()) -> Cache:
         return TokenCache(tokens)
@@ -55,7 +55,7 @@ class EveryPrefix(PrefixCache):
 
 
 class Remembered:
-    """For texts that all begin with `prompt`. What follows it grows as one tree of tentative rows in a real cache."""
+    """A memoised model for texts that begin with `prompt`. What follows is one growing tree in a real cache."""
 
     def __init__(self, model: Model, prompt: Sequence[int]) -> None:
         self.vocab_size = model.vocab_size

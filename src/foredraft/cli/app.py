@@ -1,4 +1,4 @@
-"""The list of commands, and the one place where an error becomes a line and an exit status."""
+"""The command's entry point: it lists the subcommands, and turns an error into one line and an exit status."""
 
 import sys
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ class BulkFlags:
 
 
 def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, prompting: PromptFlags) -> None:
-    """The model is loaded last, and only if there is work left for it."""
+    """Answer every prompt of the input file. The model is loaded last, and only if there is work left for it."""
     source, output = _paths(flags)
     system = None if prompting.system is None else argument_text(prompting.system, "--system")
     template_kwargs, keywords = prompting.template_kwargs(), sampling.keywords()
@@ -157,14 +157,14 @@ def _tokenizer(
 
 
 def _fields(result: Result) -> dict[str, Any]:
-    """Timings and counts of drafts are left out, as they would make each run's file differ."""
+    """A result's fields in the output file. Timings and draft counts would differ between runs, so are left out."""
     fields = {name: value for name, value in json.loads(json_line(result)).items() if value is not None}
     del fields["stats"]
     return fields | {"prompt_tokens": result.stats.prompt_tokens}
 
 
 class _Tally:
-    """Counts what happens, and shows it."""
+    """Counts finished and failed prompts, and shows the run's progress."""
 
     def __init__(self, items: Sequence[Item], ledger: Ledger) -> None:
         self.done = self._earlier = sum(map(ledger.has, items))

@@ -1,4 +1,4 @@
-"""The turns so far, and the prompt that they make."""
+"""A chat's history, and building the next prompt from it."""
 
 import logging
 from bisect import bisect_left
@@ -17,7 +17,7 @@ _USUAL_REPLY_TOKENS = 1024
 
 
 class Conversation:
-    """Without a chat template it is one running text, which each message extends and each reply continues."""
+    """The turns so far. Without a chat template they form one running text, which each reply continues."""
 
     def __init__(
         self, session: "Session", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
@@ -32,7 +32,10 @@ class Conversation:
         """Each message with its reply, oldest first."""
 
     def prompt_for(self, message: str, max_tokens: int | None) -> list[int]:
-        """Drops the oldest turns until there is room for a reply. A message that cannot fit at all drops none."""
+        """The token ids of the history and a new message.
+
+        It drops the oldest turns until there is room for a reply. A message that cannot fit at all drops none.
+        """
         alone = self._tokenize([], message)
         context = self._session.max_context
         room = min(_USUAL_REPLY_TOKENS, context // 4) if max_tokens is None else min(max_tokens, context // 2)

@@ -58,7 +58,7 @@ class ModelFlags:
     tensor_parallel: Annotated[int | None, _model("N", "Shard the model over the N processes of torchrun.")] = None
 
     def follow_rank_zero(self) -> None:
-        """On any later rank of a sharded model, serve the first and then exit, never reaching the command itself."""
+        """Under tensor parallelism, every rank but 0 only runs passes for rank 0, and exits from here."""
         if (self.tensor_parallel or 1) > 1 and machine.job().rank:
             self.load()
 
@@ -159,7 +159,7 @@ class OutputFlags:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as typer needs it: with each dataclass parameter spread into that class's fields."""
+    """Wrap a command for typer, replacing each dataclass parameter by that class's fields."""
     own = inspect.signature(command, eval_str=True).parameters
     groups: dict[str, Any] = {
         name: item.annotation for name, item in own.items() if dataclasses.is_dataclass(item.annotation)

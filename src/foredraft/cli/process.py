@@ -37,7 +37,7 @@ def interruptible() -> Iterator[None]:
 
 
 def flush_or_discard_output() -> None:
-    """Python flushes once more as it exits, and complains aloud if that fails too."""
+    """Flush the output, or discard it if that fails. Python would try again as it exits, and print an error."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

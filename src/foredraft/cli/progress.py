@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class PrefillBar:
-    """Appears only on a terminal and only if the prompt takes more than one chunk, and leaves no trace."""
+    """A bar that shows only on a terminal, for a prompt of more than one chunk, and is erased afterwards."""
 
     def __init__(self) -> None:
         self._progress: Progress | None = None

@@ -1,4 +1,4 @@
-"""A result as a line of JSON, and as a line of figures."""
+"""Formatting a result: as a line of JSON, or as a one-line summary of its speed."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ def _finite(value: Any) -> Any:
 
 
 def summary(result: Result, first_round: int) -> str:
-    """`first_round` counts the tokens that came with the prefill, which the decoding time does not cover."""
+    """A reply's figures. `first_round` counts the tokens that came with the prefill, outside the decoding time."""
     stats = result.stats
     decoded = stats.new_tokens - first_round
     tokens, seconds = (decoded, stats.decode_seconds) if decoded > 0 else (stats.new_tokens, stats.prefill_seconds)

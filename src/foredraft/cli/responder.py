@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def open_responder(
     model: ModelFlags, sampling: SamplingFlags, prompt: PromptFlags, output: OutputFlags
 ) -> Iterator["Responder"]:
-    """Loading can mean a long download, so whatever can be checked without the model is checked first."""
+    """Load the model and give a responder. Loading can mean a long download, so the flags are checked first."""
     if output.json and output.show_drafts:
         raise typer.BadParameter("give --json or --show-drafts, not both")
     if not output.json and (sampling.logprobs is not None or sampling.prompt_logprobs is not None):
@@ -41,6 +41,8 @@ def open_responder(
 
 
 class Responder:
+    """Answers the messages of one conversation, and prints each reply as it comes."""
+
     def __init__(
         self,
         session: "Session",

@@ -20,7 +20,7 @@ def _option(metavar: str | None, help: str, *names: str, **settings: Any) -> Any
 
 class _ServedModelFlags(ModelFlags):
     def follow_rank_zero(self) -> None:
-        """torchrun passes a signal on to every rank, but rank 0 needs the others to finish its requests."""
+        """Followers ignore signals: torchrun sends them to every rank, but rank 0 still has requests to finish."""
         if (self.tensor_parallel or 1) > 1 and machine.job().rank:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Text goes to stdout and everything else to stderr. Neither lets a model or a file send commands to a terminal."""
+"""Writing replies to stdout and messages to stderr, with control characters escaped on a terminal."""
 
 import logging
 import os

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,9})?) *(?:([kmgt])(i?))?b?", re.IGNORECA
 
 
 def size(text: str) -> int:
-    """Bytes. As on a disk's label, GB and G are powers of 1000; GiB is a power of 1024."""
+    """Parse a size in bytes. GB and G are powers of 1000; GiB is a power of 1024."""
     match = _SIZE.fullmatch(text.strip())
     if match is None:
         raise typer.BadParameter(f"{text!r} is not a size such as 2GB or 512MiB")

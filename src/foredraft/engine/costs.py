@@ -1,4 +1,4 @@
-"""How long a model's pass takes, learnt from the passes that it runs anyway."""
+"""Predicting the time of a model's pass from its rows and context, learnt from the passes that it runs anyway."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CONTEXT_SCALE = 4096
 _NOISE, _DRIFT = 0.05, 0.02
 _OUTLIER_DEVIATIONS = 2.0
 _MEMORY = 0.999
-"""What is kept of the learnt shape at each pass, so that a row count which once looked dear is tried again."""
+"""The share of the learnt curve that each pass keeps, so that a row count which once looked slow is tried again."""
 
 
 def _slopes(growth: Growth, rows: NDArray[Any]) -> NDArray[Any]:
@@ -34,7 +34,7 @@ def _slopes(growth: Growth, rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _prior(growth: Growth) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Nothing is assumed about the level."""
+    """The mean and covariance that the filter starts from. Nothing is assumed about the overall speed."""
     middles = np.exp(_KNOTS[:-1] + np.minimum(_WIDTHS, 1) / 2)
     mean = np.concatenate([[0], _slopes(growth, middles), [0.3, 0]])
     index = np.arange(len(_WIDTHS))

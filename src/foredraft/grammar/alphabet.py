@@ -13,7 +13,7 @@ _LEADS = ("", "\n")
 
 
 class Alphabet:
-    """The grammar sees the very bytes that the text will have. Special tokens add none, so no pattern matches them.
+    """Each token's bytes, exactly as the text will have them. Special tokens have none, so no pattern matches them.
 
     Its end token is one past the model's last, as each request has end tokens of its own, or none.
     """
@@ -55,7 +55,7 @@ class Alphabet:
         return None if end else tokens[start:]
 
     def _longest_first(self, text: bytes) -> list[int]:
-        """For text that the tokenizer would normalise, or read as a special token."""
+        """Tokenise by longest match, for text that the tokenizer would normalise or read as a special token."""
         tokens, start = [], 0
         while start < len(text):
             piece = text[start : start + self._longest]

@@ -1,4 +1,4 @@
-"""From a request's `json_schema` or `regex` to a grammar. Only this module imports llguidance, and only on demand."""
+"""Compiling a request's `json_schema` or `regex`. Only this module imports llguidance, and only on demand."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def require_llguidance(option: str) -> None:
 
 
 class GrammarCompiler:
-    """Safe to share between threads."""
+    """Compiles grammars for one model's vocabulary. Safe to share between threads."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer

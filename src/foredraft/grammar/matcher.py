@@ -20,16 +20,16 @@ _REGEX_FAULT = re.compile(r"^error: (.*)|lookarounds not supported yet", re.MULT
 
 @dataclass(frozen=True)
 class Grammar:
-    """Compiled once, and shared by the requests that use it."""
+    """A compiled grammar, which any number of requests may share."""
 
     start: LLMatcher
-    """Only ever copied."""
+    """A parser at the start of the text. Each request advances a copy."""
     vocab_size: int
 
 
 @dataclass(frozen=True)
 class _Place:
-    """What a grammar says after some text."""
+    """The grammar's state after some text: which tokens may follow, and whether the text is complete."""
 
     allowed: int = 0
     """Bit n is set if token n may come next."""
@@ -40,7 +40,9 @@ class _Place:
 
 
 class Matcher:
-    """The pipeline's constraint. An answer depends only on the text, however much of that is a drafted `branch`.
+    """One request's position in its grammar, which gives the logits pipeline its token masks.
+
+    An answer depends only on the text, however much of that is a drafted `branch`.
 
     A place where the grammar fails allows no token. That is an error only for whoever needs a distribution there, so a
     wrong guess cannot fail a request.
@@ -50,9 +52,9 @@ class Matcher:
         self._grammar = grammar
         self._stop_bits = sum(1 << token for token in stop_ids if 0 <= token < grammar.vocab_size)
         self._parser = grammar.start.deep_copy()
-        """At the end of the emitted text."""
+        """The parser that has read the emitted text."""
         self._scout: tuple[LLMatcher, tuple[int, ...]] | None = None
-        """A copy that has gone ahead, and the branch that it took."""
+        """A copy of the parser that has read on along a drafted branch, with that branch."""
         self._places: dict[tuple[int, ...], _Place] = {}
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -94,7 +96,7 @@ class Matcher:
         return _Place(continuing | (self._stop_bits if complete else 0), finished=complete and not continuing)
 
     def _parser_after(self, branch: tuple[int, ...]) -> LLMatcher:
-        """A parser only ever goes forward: after its `rollback`, llguidance 1.9 can give another branch's mask."""
+        """A parser that has read `branch`. None is rolled back: llguidance 1.9 can then give another branch's mask."""
         if not branch:
             return self._parser
         scout, taken = self._scout or (None, ())

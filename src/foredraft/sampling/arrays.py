@@ -42,7 +42,7 @@ def _or_torch(operation: Operation) -> Operation:
 
 @_or_torch
 def fetch(*arrays: Array) -> tuple[Array, ...]:
-    """Short arrays or single numbers, all from one place, on the host."""
+    """Bring short arrays or single numbers, all from one device, to the host in one transfer."""
     return arrays
 
 
@@ -52,7 +52,7 @@ def to_host(values: Array) -> Array:
 
 @_or_torch
 def beside(other: Array, values: Array) -> Array:
-    """`values`, which are on the host or with `other` already, where `other` is."""
+    """Move `values` to the device of `other`, unless they are there already."""
     return values
 
 
@@ -63,7 +63,7 @@ def full_beside(other: Array, length: int, value: float) -> Array:
 
 @_or_torch
 def rule_out(scores: Array, which: Array) -> None:
-    """`which` is on the host, and holds ids or a mask."""
+    """Set some scores to minus infinity, in place. `which` is on the host, and holds ids or a mask."""
     scores[which] = -np.inf
 
 
@@ -88,7 +88,7 @@ def full(length: int, value: float) -> Array:
 
 @_or_torch
 def to_float64(values: Array) -> Array:
-    """A copy, which the caller may change."""
+    """A float64 copy, which the caller may change."""
     return values.astype(np.float64)
 
 
@@ -124,7 +124,7 @@ def kth_largest(values: Array, k: int) -> Array:
 
 @_or_torch
 def count_below(rising: Array, value: Array) -> Array:
-    """As a number that stays where `rising` is."""
+    """How many of the sorted values are below `value`. The count stays on their device."""
     return rising.searchsorted(value)
 
 

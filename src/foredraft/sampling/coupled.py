@@ -50,7 +50,7 @@ def perturbed(distribution: Distribution, noise: RoundNoise, depth: int, count: 
 
 
 def _contenders(distribution: Distribution, noise: RoundNoise, depth: int, count: int) -> tuple[Distribution, Array]:
-    """A part of the distribution that includes the `count` best, and its perturbed scores."""
+    """The tokens that could be among the `count` best once noise is added, and their scores with that noise."""
     ids, probs = distribution.ids, distribution.probs
 
     def scores(indices: Array) -> Array:

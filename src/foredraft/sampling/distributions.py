@@ -1,4 +1,4 @@
-"""Arithmetic on distributions that list only the tokens they can give."""
+"""Arithmetic on sparse distributions, which list only the tokens that can be drawn."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Randomness as a pure function of what it is for, so that no draw depends on which others were made."""
+"""Counter-based random numbers: each is a hash of its seed, purpose and position, so no draw affects another."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _UNIFORM_BITS = 52
 
 
 class Purpose(IntEnum):
-    """Each purpose has a stream of its own."""
+    """What a random number is for. Each purpose has an independent stream."""
 
     COUPLING = 0
     PROPOSAL = 1

@@ -25,7 +25,7 @@ _MAX_SHOWN = 40
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults are neutral: they sample the raw model until it stops."""
+    """A request's sampling options. The defaults are neutral: they sample the raw model until it stops."""
 
     max_tokens: int | None = None
     min_tokens: int = 0

@@ -103,7 +103,10 @@ class LogitsPipeline:
     def _truncated(
         self, scores: Array, highest: float, top_k: int, ids: Array | None = None, total: float | None = None
     ) -> Distribution:
-        """If `scores` are only the best of a row, `ids` names them and `total` is the weight that top-p shares out."""
+        """Apply top-k, temperature, top-p and min-p.
+
+        If `scores` are only the best of a row, `ids` gives their tokens and `total` is the whole row's weight.
+        """
         params = self._params
         # Temperature keeps the order of scores, so top-k can go first and spare most of the exponentials.
         if top_k:
@@ -129,6 +132,6 @@ class LogitsPipeline:
         return not self._passes_min_p(floor)[0] or (params.top_p < 1 and listed >= params.top_p * best.total)
 
     def _passes_min_p(self, weights: Array) -> Array:
-        """The likeliest token's weight is one, so a weight is the ratio that min-p bounds."""
+        """Which tokens min-p keeps. The likeliest token's weight is one, so a weight is the ratio that it bounds."""
         possible = weights > 0
         return possible & (weights >= self._params.min_p) if self._params.min_p else possible

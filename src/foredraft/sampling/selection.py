@@ -13,12 +13,12 @@ _NUCLEUS_FLOORS = (2.0**-8, 2.0**-12, 2.0**-16, 0.0)
 
 
 def highest(scores: Array) -> float:
-    """The largest score, checked to be one that a distribution can be built on."""
+    """The largest score. It is an error if that is not finite."""
     return _checked(float(scores.max()))
 
 
 def winner(scores: Array) -> int:
-    """The index of the largest score, likewise checked."""
+    """The index of the largest score. It is an error if that is not finite."""
     score, index = arrays.peak(scores)
     _checked(score)
     return index

@@ -13,7 +13,7 @@ from foredraft.core import Array
 from foredraft.sampling import arrays, selection
 
 _SPARE = 256
-"""Beyond those that are sure to be needed: room for ties, which 16-bit logits are full of, and for a nucleus."""
+"""Extra scores to fetch, as room for ties, which 16-bit logits are full of, and for top-p."""
 LONGEST = 1024
 
 

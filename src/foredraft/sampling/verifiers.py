@@ -1,4 +1,4 @@
-"""The verifiers by name, each with the way of drafting that it needs."""
+"""The verifiers by name: each is a rule for accepting a draft, with the way of drawing drafts that it needs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application and its routes."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Set
         return facts | {"max_model_len": session.max_context}
 
     async def generate(request: Request, kind: type[F], prepare: Callable[[F, Session], Exchange]) -> Reply:
-        """Parsing, tokenising and compiling a grammar can be slow, so they are kept off the event loop."""
+        """Prepare a request's reply. Parsing, tokenising and compiling a grammar are slow, so they run in threads."""
         fields = await asyncio.to_thread(parse, kind, await read_body(request))
         fields.model = card(fields.model or settings.names[0])["id"]
         worker.check_room(fields.choice_count)

@@ -1,4 +1,4 @@
-"""JSON in and out, within limits."""
+"""Reading request bodies as JSON, within limits of size and depth, and writing JSON responses."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def deeper_than(value: Any, limit: int) -> bool:
 
 
 def encode_json(value: Any) -> bytes:
-    """In ASCII: some readers of event streams take U+2028 and U+0085 for the end of a line."""
+    """JSON in pure ASCII, since some readers of event streams take U+2028 and U+0085 for the end of a line."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""`/v1/chat/completions`: turning its fields into requests, and their deltas into its answer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""`/v1/completions`: turning its fields into requests, and their deltas into its answer."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ class ApiError(ForedraftError):
         self.param = param
 
     def again(self) -> ApiError:
-        """A copy to raise. One that is kept would hold on to the frames of every request that it passed through."""
+        """A fresh copy to raise. Raising a stored error again would keep every request's stack frames alive."""
         return ApiError(str(self), self.status, code=self.code, param=self.param)
 
     @property
@@ -38,7 +38,7 @@ class ApiError(ForedraftError):
 
 
 def api_error(error: BaseException) -> ApiError:
-    """What the client is told about any error."""
+    """Convert any exception to the error that the client is sent."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextLengthError):

@@ -1,4 +1,4 @@
-"""A request that is ready to run, and what the answers of both routes have in common."""
+"""An exchange: one HTTP request that is ready to run, with the parts of an answer that both routes share."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class Writer(Protocol):
-    """Turns the deltas of one choice into entries of `choices`, less their index."""
+    """Turns the deltas of one choice into entries of the answer's `choices`, without their `index`."""
 
     def opening(self) -> list[Json]:
-        """What a stream says before there are any tokens."""
+        """The entries that a stream sends before the first token."""
 
     def chunks(self, deltas: Sequence[Delta]) -> list[Json]: ...
 
@@ -33,7 +33,7 @@ class Writer(Protocol):
 class Exchange:
     fields: GenerationFields
     choices: list[Request]
-    """`n` for each prompt."""
+    """The engine's requests, `n` for each prompt."""
     writers: Sequence[Writer]
     id_prefix: str
     object: str
@@ -50,7 +50,7 @@ class Exchange:
         return head | {"choices": choices} | more
 
     def usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """The answer's `usage` field. A prompt counts once, however many choices it has."""
         stats = [result.stats for _, result in sorted(self.results.items())]
         prompts = stats[:: self.fields.n]
         prompt_tokens, new_tokens = sum(each.prompt_tokens for each in prompts), sum(each.new_tokens for each in stats)

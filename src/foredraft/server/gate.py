@@ -1,4 +1,4 @@
-"""What every request passes through: the API key, and the one place where an error becomes a response."""
+"""Middleware that checks the API key, and turns every error into a response."""
 
 from __future__ import annotations
 
@@ -58,5 +58,5 @@ class Gate:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are all one length, so comparing them does not give away the key's."""
+    """A key's hash. Hashes are all one length, so the time to compare them does not reveal the key's length."""
     return hashlib.sha256(key).digest()

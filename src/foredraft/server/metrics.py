@@ -36,7 +36,7 @@ _FROM_OCCUPANCY: dict[str, tuple[str, Callable[[Occupancy], float]]] = {
 
 
 class Metrics:
-    """Safe from any thread."""
+    """The server's counters, gauges and histograms. Any thread may use them."""
 
     def __init__(self, occupancy: Callable[[], Occupancy]) -> None:
         self._occupancy = occupancy

@@ -1,4 +1,4 @@
-"""The page at `/`."""
+"""The playground, a web page that is served at `/`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Listening, and stopping without dropping the requests in progress."""
+"""The server process: binding a port, serving, and shutting down gracefully."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _IDLE_CONNECTION_SECONDS = 75
 """Longer than clients and proxies keep theirs, so that we never close one as they reuse it."""
 _FAREWELL_SECONDS = 1.0
-"""For clients to read that their requests were abandoned."""
+"""How long clients get to read that their requests were abandoned, before their connections are closed."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -47,19 +47,19 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def exposure_warning(host: str, settings: Settings) -> str | None:
-    """`host` is the numeric address that is bound."""
+    """A warning if other machines can reach the numeric address `host` and no API key is set."""
     if settings.api_key is not None or ipaddress.ip_address(host).is_loopback:
         return None
     return f"{host} can be reached from other machines, and anyone there may use the model; set --api-key"
 
 
 class Server(uvicorn.Server):
-    """uvicorn's, but for how it waits and how it stops."""
+    """A uvicorn server that sleeps while idle, and lets requests finish before it stops."""
 
     def __init__(self, session: Session, settings: Settings) -> None:
         metrics = Metrics(session.occupancy)
         self.signal: int | None = None
-        """The one that stopped it."""
+        """The signal that stopped the server."""
         self._settings = settings
         self._worker = Worker(session, metrics, settings.max_queue)
         self._stopping = asyncio.Event()
@@ -92,7 +92,7 @@ class Server(uvicorn.Server):
             await self.serve([listener])
 
     def stop(self, signal_number: int | None = None) -> None:
-        """On the event loop. The first call lets requests in progress finish, and a second does not wait for them."""
+        """Shut down once the requests in progress finish, or at once if called again. Call it on the event loop."""
         if self._stopping.is_set():
             self._abandon()
             return
@@ -103,7 +103,7 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(self._settings.drain_seconds, self._abandon)
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second."""
+        """Sleep until told to stop. uvicorn's own loop would wake ten times a second."""
         (listener,) = self.servers[0].sockets
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -115,7 +115,7 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own handlers rely on that waking, and raise the signal again afterwards."""
+        """Call `stop` on SIGINT and SIGTERM. uvicorn's handlers need its polling loop, and raise the signal again."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) is not signal.SIG_IGN:  # a background job inherits "ignore"
@@ -127,7 +127,7 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:
-        """A client that neither sends nor reads would keep the process alive."""
+        """Abort every connection, since a client that neither sends nor reads would keep the process alive."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

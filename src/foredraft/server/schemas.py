@@ -40,7 +40,10 @@ Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class Fields(BaseModel):
-    """Null means not given. Unknown fields are ignored, since clients send those of every server that they know."""
+    """The base of all request schemas.
+
+    Null means not given. Unknown fields are ignored, since clients send those of every server that they know.
+    """
 
     model_config = ConfigDict(strict=True)
 
@@ -96,7 +99,7 @@ class ResponseFormat(Fields):
 
 
 class GenerationFields(Fields):
-    """What both routes take."""
+    """The fields that both completion routes take."""
 
     unsupported: ClassVar[dict[str, str]] = {}
     """Fields whose meaning would be lost if they were ignored, each with its remedy."""
@@ -158,7 +161,7 @@ class GenerationFields(Fields):
         return {"type": "object"} if wanted.type == "json_object" else None
 
     def options(self) -> dict[str, Any]:
-        """The library's options."""
+        """These fields as keywords of `LLM.generate`."""
         prediction = self.prediction.content if self.prediction else None
         return {name: getattr(self, name) for name in _PASSED_ON} | {
             "prediction": prediction,
@@ -194,7 +197,7 @@ class CompletionFields(GenerationFields):
 
     @model_validator(mode="after")
     def _prediction_fits(self) -> CompletionFields:
-        """It is indexed once for each prompt, while every other request waits."""
+        """Limit the prediction's total size: it is indexed once for each prompt, while every other request waits."""
         if self.prediction and len(self.prediction.content) > (most := MAX_PREDICTION_CHARS // len(self.prompts)):
             message = f"prediction is too long for {len(self.prompts)} prompt(s); give at most {most} characters"
             raise ApiError(message, param="prediction")
@@ -216,7 +219,7 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    """Further fields, such as `name` and `tool_call_id`, go to the template as they are."""
+    """A chat message. Further fields, such as `name` and `tool_call_id`, go to the template as they are."""
 
     model_config = ConfigDict(extra="allow")
 

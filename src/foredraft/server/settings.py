@@ -1,4 +1,4 @@
-"""What the operator chooses."""
+"""The server's settings, from the flags of `foredraft serve`."""
 
 from __future__ import annotations
 

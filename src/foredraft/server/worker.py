@@ -30,20 +30,22 @@ class Job:
     live: bool
     """Whether each delta is wanted at once, rather than with the last of its choice."""
     output: deque[tuple[int, list[Delta]]] = field(default_factory=deque)
-    """Each entry has the index of a choice."""
+    """Deltas that have yet to be sent, each group with the index of its choice."""
     error: ApiError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     cancelled: bool = False
     since: float = field(default_factory=time.monotonic)
 
     def fail(self, error: ApiError) -> None:
-        """On the event loop only."""
+        """Cancel the job and report an error to its client. Call it from the event loop only."""
         self.error, self.cancelled = self.error or error, True
         self.changed.set()
 
 
 @dataclass(eq=False)
-class _Running:
+class _Choice:
+    """One choice of a job, while it runs."""
+
     job: Job
     index: int
     request: Request
@@ -51,7 +53,7 @@ class _Running:
 
 
 class Worker:
-    """Its public methods are for the event loop."""
+    """Runs jobs on the session, in a thread of its own. Call its public methods from the event loop only."""
 
     def __init__(self, session: Session, metrics: Metrics, max_queue: int) -> None:
         self._session = session
@@ -59,7 +61,7 @@ class Worker:
         self._max_queue = max_queue
         self._jobs: set[Job] = set()
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._running: list[_Running] = []
+        self._running: list[_Choice] = []
         self._refusal: ApiError | None = None
 
     @contextmanager
@@ -86,7 +88,7 @@ class Worker:
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
-        """Whatever is unfinished on the way out stops after the step in progress."""
+        """Run a job while the block lasts. On exit, its unfinished choices stop after the step in progress."""
         self.check_room(len(job.choices))
         self._jobs.add(job)
         self._arrivals.put(job)
@@ -112,7 +114,7 @@ class Worker:
             report_fault(error)
             loop.call_soon_threadsafe(self.abandon, ApiError("the server has failed; restart it", 503, code="failed"))
         finally:
-            self._session.cancel([running.request for running in self._running])
+            self._session.cancel([choice.request for choice in self._running])
 
     def _step(self) -> BaseException | None:
         try:
@@ -127,49 +129,49 @@ class Worker:
             if (job := self._arrivals.get()) is None:
                 return False
             self._session.submit(job.choices)
-            self._running += [_Running(job, index, choice) for index, choice in enumerate(job.choices)]
+            self._running += [_Choice(job, index, request) for index, request in enumerate(job.choices)]
         return True
 
     def _drop_cancelled(self) -> None:
-        for running in list(self._running):
-            if running.job.cancelled:
-                self._running.remove(running)
-                self._session.cancel([running.request])
+        for choice in list(self._running):
+            if choice.job.cancelled:
+                self._running.remove(choice)
+                self._session.cancel([choice.request])
                 self._metrics.unfinished("abort")
 
     def _collect(self, fault: BaseException | None) -> dict[Job, ApiError | None]:
         """Read what the step gave, and return the jobs that have something new."""
         news: dict[Job, ApiError | None] = {}
-        for running in list(self._running):
+        for choice in list(self._running):
             try:
-                if self._read(running):
-                    news.setdefault(running.job)
+                if self._read(choice):
+                    news.setdefault(choice.job)
             except Exception as error:
-                news[running.job] = self._failed(running, api_error(error))
+                news[choice.job] = self._failed(choice, api_error(error))
         if fault is not None and any(news.values()):
             report_fault(fault)
         elif fault is not None:  # the engine blamed no request, so the next step would only fail again
             failure = api_error(fault)
-            news |= {running.job: self._failed(running, failure) for running in list(self._running)}
+            news |= {choice.job: self._failed(choice, failure) for choice in list(self._running)}
         return news
 
-    def _read(self, running: _Running) -> bool:
-        job, delivered = running.job, False
-        while (delta := self._session.poll(running.request)) is not None:
-            running.deltas.append(delta)
-            self._metrics.progressed(running.deltas, time.monotonic() - job.since)
+    def _read(self, choice: _Choice) -> bool:
+        job, delivered = choice.job, False
+        while (delta := self._session.poll(choice.request)) is not None:
+            choice.deltas.append(delta)
+            self._metrics.progressed(choice.deltas, time.monotonic() - job.since)
             if job.live or delta.result:
-                job.output.append((running.index, [delta] if job.live else running.deltas))
+                job.output.append((choice.index, [delta] if job.live else choice.deltas))
                 delivered = True
             if delta.result:
-                self._running.remove(running)
+                self._running.remove(choice)
                 break
         return delivered
 
-    def _failed(self, running: _Running, error: ApiError) -> ApiError:
-        self._running.remove(running)
+    def _failed(self, choice: _Choice, error: ApiError) -> ApiError:
+        self._running.remove(choice)
         self._metrics.unfinished("error")
-        self._session.cancel([running.request])
+        self._session.cancel([choice.request])
         return error
 
 

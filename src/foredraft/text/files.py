@@ -18,7 +18,7 @@ _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized
 class TokenizerFiles:
     backend: tokenizers.Tokenizer
     special_tokens: dict[str, str]
-    """By the name that a chat template knows them by, such as `bos_token`."""
+    """The special tokens' text, by their names in a chat template, such as `bos_token`."""
     templates: dict[str, str]
     """Chat template sources by name. The usual one is `default`."""
 
@@ -60,7 +60,7 @@ def _added_token(entry: str | dict[str, Any]) -> tokenizers.AddedToken:
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
-    """Fine-tunes often list a new token in the configuration and leave tokenizer.json as it was."""
+    """Add the tokens that only the configuration lists. Fine-tunes often leave tokenizer.json as it was."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     by_id = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     unnamed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
@@ -74,7 +74,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
 
 
 def _follow_llama_spacing(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Older Llama files put a space after every special token, whatever `legacy` says. transformers corrects them."""
+    """Honour `legacy`, as transformers does. Older Llama files put a space after every special token regardless."""
     if config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
         return
     if not getattr(backend.model, "byte_fallback", False):

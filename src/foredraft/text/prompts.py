@@ -61,7 +61,7 @@ def prompt_ids(
 
 
 def template_variables(template_kwargs: object, tools: object) -> Mapping[str, Any] | None:
-    """What a chat template is given besides the messages."""
+    """The variables that a chat template is given besides the messages, checked."""
     if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
         raise RequestError(f"chat_template_kwargs is {shown(template_kwargs)}; it must be a dictionary")
     if tools is None:

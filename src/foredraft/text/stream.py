@@ -13,7 +13,7 @@ _PROMPT_TAIL = 3
 
 
 class TextStream:
-    """The text that follows a prompt. The cost of a token does not grow with the length of the text."""
+    """An incremental detokeniser for the text after a prompt. A token's cost does not grow with the text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer

@@ -14,11 +14,11 @@ from foredraft.text.spelling import Speller
 # The most code points that Unicode normalisation composes into one.
 _LONGEST_COMPOSITION = 4
 _LONG_TEXT = 20_000
-"""Characters. Only the library's batch call lets other threads run, and it starts a pool that short texts can spare."""
+"""A text of more characters is encoded as a batch: only that call releases the GIL, but it starts a thread pool."""
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Converts between text and token ids, and renders chat messages. Safe to share between threads."""
 
     def __init__(self, files: TokenizerFiles, name: str) -> None:
         self._name = name

@@ -77,7 +77,7 @@ def _past_call(call: PastCall) -> Json:
 
 
 def _one_call_each(message: Json) -> list[Json]:
-    """Llama 3's template refuses a turn with two calls."""
+    """Split a message into one for each tool call, since Llama 3's template refuses a turn with two."""
     return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 

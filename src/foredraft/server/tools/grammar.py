@@ -17,7 +17,10 @@ MAX_GRAMMAR_CHARS = 250_000
 def call_grammar(
     offer: Offer, call_format: CallFormat, special_id: Callable[[str], int | None], answer: dict[str, Any] | None
 ) -> str:
-    """With `answer`, the reply may instead be JSON of that schema. `special_id` finds a tag that is not text."""
+    """The grammar of a reply that calls the offered tools, or else is JSON of the schema `answer`, if that is given.
+
+    `special_id` gives a tag's token id, if the tokenizer treats the tag as a special token.
+    """
 
     def tag(text: str) -> str:
         return json.dumps(text) if (token := special_id(text)) is None else f"<[{token}]>"

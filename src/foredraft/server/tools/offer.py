@@ -1,4 +1,4 @@
-"""What `tools`, `tool_choice` and `parallel_tool_calls` come to together."""
+"""Which tools a request offers the model, from its `tools`, `tool_choice` and `parallel_tool_calls`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from foredraft.server.schemas import ChatFields, Tool
 @dataclass(frozen=True)
 class Offer:
     tools: list[Tool]
-    """Those that the model may call. It is told of no others."""
+    """The tools that the model may call. It is told of no others."""
     required: bool = False
     parallel: bool = False
 

@@ -22,7 +22,7 @@ _LONGEST_HEAD = 512
 
 T = TypeVar("T")
 Parsing: TypeAlias = Generator[None, None, T]
-"""Looks at the parser's current character, and yields to have the next. The end of the reply is an empty one."""
+"""A parsing coroutine. It reads the current character, and yields to get the next, which is empty at the end."""
 
 
 @dataclass
@@ -116,7 +116,7 @@ class CallParser:
         return self._offered(fields) if fields and list(fields)[-1] in _ARGUMENT_KEYS else None
 
     def _whole_call(self, source: str) -> bool:
-        """For a call with its arguments before its name, or in a string, or left out."""
+        """Parse a call that cannot be streamed: its arguments come before its name, or in a string, or not at all."""
         fields = _parsed(source)
         keys = [key for key in _ARGUMENT_KEYS if key in fields]
         name = self._offered(fields)
@@ -142,7 +142,7 @@ class CallParser:
         return spaces
 
     def _start_of(self, *words: str) -> Parsing[str]:
-        """As much as comes of any of the words."""
+        """Consume characters for as long as they begin one of the words, and return them."""
         read = ""
         while self._char and any(word.startswith(read + self._char) for word in words):
             read += self._char
@@ -158,7 +158,7 @@ class _Nesting:
         self._in_string = self._escaped = False
 
     def takes(self, char: str) -> bool:
-        """False at the end of the reply, and at a tag that cuts the JSON short."""
+        """Whether the character belongs to the JSON. The end of the reply does not, nor a tag that cuts it short."""
         if not char or (char == "<" and not self._in_string):
             return False
         if self._escaped:
