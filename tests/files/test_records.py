@@ -65,13 +65,14 @@ def test_a_lone_list_of_ids_or_messages_is_one_record(prompt):
         (b'{"prompt": "cut sho', "unterminated string"),
         (b"{'prompt': 'x'}", "double quotes"),
         (b"[1, 2,", "not valid JSON"),
+        (b'{"prompt": "x",}', "comma"),
         (b"Plain text", "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
         (b"[" * (MAX_DEPTH + 1) + b"]" * (MAX_DEPTH + 1), "nested"),
         (b"[" * 100_000, "nested"),
         (b"9" * 10_000, "too long"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_bad_line_spoils_no_other(bad, cause, place):

@@ -4,8 +4,6 @@ import logging
 import re
 from pathlib import Path
 
-import chardet
-
 from foredraft.errors import RequestError
 
 logger = logging.getLogger("foredraft")
@@ -49,6 +47,8 @@ def decode(data: bytes, source: str, limit: int = MAX_BYTES, *, keep_damage: boo
 
 
 def encoding_of(data: bytes) -> str:
+    import chardet  # slow to import, and --help does without
+
     sample = data * (1 + _SHORTEST_SAMPLE // (len(data) or 1))  # chardet needs several characters to see UTF-16
     found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
     return found["encoding"] or "utf-8"  # it names none for text that starts like a PDF, or for a terminal's log

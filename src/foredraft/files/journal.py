@@ -79,7 +79,7 @@ class Journal:
         self.close()
 
     def _lock(self) -> None:
-        """Open and lock the file. The system drops the lock when the process dies, so it is never stale."""
+        """Lock the file. The system drops the lock when the process dies, so it is never stale."""
         in_use = RequestError(f"another run is using {self.path}; wait for it to end, or choose another output")
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -202,4 +202,6 @@ def _explained(error: json.JSONDecodeError) -> str:
     if error.msg == _TOO_DEEP:
         return _TOO_DEEP
     cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
+    if error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("}", "]"), error.pos):
+        return f"it is not valid JSON (a comma comes before the bracket at column {error.colno}); remove the comma"
     return f"it is not valid JSON ({cause} at column {error.colno}); correct its quotes and brackets"

@@ -37,7 +37,9 @@ class TransformersBackend:
     def __init__(self, threads: int | None = None, dtype: str = "auto") -> None:
         self._threads = threads
         self._dtype = dtype
-        self._outline = functools.cache(functools.partial(library.outline, dtype=dtype))
+        self._outline: Callable[[Checkpoint], library.Outline] = functools.cache(
+            functools.partial(library.outline, dtype=dtype)
+        )
         if threads:
             torch.set_num_threads(threads)
 
