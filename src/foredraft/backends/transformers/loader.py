@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 
@@ -37,9 +36,7 @@ class TransformersBackend:
     def __init__(self, threads: int | None = None, dtype: str = "auto") -> None:
         self._threads = threads
         self._dtype = dtype
-        self._outline: Callable[[Checkpoint], library.Outline] = functools.cache(
-            functools.partial(library.outline, dtype=dtype)
-        )
+        self._outlines: dict[Checkpoint, library.Outline] = {}
         if threads:
             torch.set_num_threads(threads)
 
@@ -134,6 +131,11 @@ class TransformersBackend:
             )
         if not self._threads and self.threads > machine.default_threads():  # torch overlooks a container's quota
             torch.set_num_threads(machine.default_threads())
+
+    def _outline(self, checkpoint: Checkpoint) -> library.Outline:
+        if checkpoint not in self._outlines:
+            self._outlines[checkpoint] = library.outline(checkpoint, self._dtype)
+        return self._outlines[checkpoint]
 
     def _needed(self, checkpoint: Checkpoint, device: torch.device, shards: int = 1) -> int:
         return self._outline(checkpoint).weight_bytes // shards + _WORKING_BYTES[device.type]
