@@ -19,7 +19,7 @@ endif()
 set(ARITHMETIC_OPTIONS -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
 find_package(Threads REQUIRED)
-add_library(arithmetic STATIC csrc/batch.cpp csrc/kv_page.cpp csrc/matrix.cpp csrc/memory.cpp csrc/program.cpp
+add_library(arithmetic STATIC csrc/batch.cpp csrc/kv_pages.cpp csrc/matrix.cpp csrc/memory.cpp csrc/program.cpp
                               csrc/runtime.cpp csrc/thread_pool.cpp)
 target_compile_options(arithmetic PRIVATE ${ARITHMETIC_OPTIONS})
 target_link_libraries(arithmetic PUBLIC Threads::Threads)

@@ -3,13 +3,11 @@
 import importlib.metadata
 import importlib.util
 import json
-import runpy
 import subprocess
 import sysconfig
-import tempfile
 from pathlib import Path
 
-CHECKPOINTS = Path(__file__).resolve().parents[1] / "tests/support/checkpoints.py"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = Path(sysconfig.get_path("scripts")) / "foredraft"
 TOKENS = 24
 
@@ -23,16 +21,14 @@ def check_contents():
     assert importlib.util.find_spec("torch") is None, "the base install brought PyTorch"
 
 
-def generate(model, draft):
+def generate(draft):
     flags = f"--json --temperature 0 --lookahead 4 --ignore-eos --max-tokens {TOKENS}".split()
-    command = [COMMAND, "generate", "Hello", "--model", model, "--draft", draft, *flags]
-    return json.loads(subprocess.check_output(command, cwd=model))
+    command = [COMMAND, "generate", "Hello", "--model", MODEL, "--draft", draft, *flags]
+    return json.loads(subprocess.check_output(command))
 
 
-def check_generation(folder):
-    write_checkpoint = runpy.run_path(str(CHECKPOINTS))["write_checkpoint"]
-    model, draft = write_checkpoint(folder / "model"), write_checkpoint(folder / "draft", perturb=0.1)
-    plain, drafted = generate(model, "none"), generate(model, draft)
+def check_generation():
+    plain, drafted = generate("none"), generate("self")
     assert len(plain["token_ids"]) == TOKENS, plain
     assert drafted["token_ids"] == plain["token_ids"], (drafted, plain)
     assert drafted["stats"]["accepted"] > 0, drafted
@@ -40,6 +36,5 @@ def check_generation(folder):
 
 if __name__ == "__main__":
     check_contents()
-    with tempfile.TemporaryDirectory() as folder:
-        check_generation(Path(folder))
+    check_generation()
     print("The installed wheel works")

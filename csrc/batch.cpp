@@ -9,43 +9,61 @@ namespace {
 
 constexpr Index kMaxRows = 1 << 16;
 
-}  // namespace
-
-Batch::Batch(const std::vector<Segment>& segments, const Runtime* runtime, const KvShape& shape) {
-  for (const Segment& segment : segments) {
-    std::vector<std::byte*>& table = page_tables_.emplace_back();
-    for (const auto& page : segment.pages) {
-      require(page && page->fits(runtime, shape), "a page belongs to another model");
-      table.push_back(page->data());
-    }
-    add(segment);
-  }
+// Whether `starts` cuts `total` items into one run for each sequence.
+bool divides(const std::vector<Index>& starts, size_t sequences, size_t total) {
+  return starts.size() == sequences + 1 && starts.front() == 0 && starts.back() == Index(total) &&
+         std::is_sorted(starts.begin(), starts.end());
 }
 
-void Batch::add(const Segment& segment) {
-  const Index count = segment.tokens.size(), tree = segment.parents.size(), capacity = segment.pages.size() * kGroup;
-  require(rows() + count <= kMaxRows, "too many rows in one pass");
-  require(segment.chain >= 0 && segment.chain <= capacity - tree, "the pages do not hold the rows");
-  const Index end = segment.chain + tree;
-  require(count <= end, "more rows than slots");
-  for (Index node = 0; node < tree; node++)
-    require(segment.parents[node] >= -1 && segment.parents[node] < node, "a parent must come before its child");
+}  // namespace
 
+Batch::Batch(const BatchArrays& arrays, const KvPages& pages)
+    : tokens(arrays.tokens),
+      want(arrays.want),
+      table_width_(arrays.page_tables.size() / std::max<Index>(pages.groups(), 1)),
+      pages_(arrays.page_tables.size()) {
+  const size_t sequences = arrays.lengths.size();
+  require(rows() <= kMaxRows, "too many rows in one pass");
+  require(divides(arrays.row_starts, sequences, tokens.size()) &&
+              divides(arrays.parent_starts, sequences, arrays.parents.size()) &&
+              divides(arrays.page_starts, sequences, table_width_) &&
+              table_width_ * pages.groups() == Index(pages_.size()),
+          "the arrays do not describe the same sequences");
   Index previous = -1;
-  for (Index row : segment.want) {
-    require(row > previous && row < count, "wanted rows must rise and lie within the feed");
-    want.push_back(rows() + row);
+  for (Index row : want) {
+    require(row > previous && row < rows(), "wanted rows must rise and lie within the pass");
     previous = row;
   }
-  for (Index slot = end - count; slot < end; slot++) {
+  for (size_t sequence = 0; sequence < sequences; sequence++) add_sequence(arrays, sequence, pages);
+}
+
+void Batch::add_sequence(const BatchArrays& arrays, Index sequence, const KvPages& pages) {
+  const auto count = [&](const std::vector<Index>& starts) { return starts[sequence + 1] - starts[sequence]; };
+  const Index new_rows = count(arrays.row_starts), tree = count(arrays.parent_starts);
+  const Index length = arrays.lengths[sequence], table = arrays.page_starts[sequence];
+  require(length >= 0 && length <= count(arrays.page_starts) * kGroup - tree, "the pages do not hold the rows");
+  const Index end = length + tree;
+  require(new_rows <= end, "more rows than slots");
+  const Index* parents = arrays.parents.data() + arrays.parent_starts[sequence];
+  for (Index node = 0; node < tree; node++)
+    require(parents[node] >= -1 && parents[node] < node, "a parent must come before its child");
+
+  Index lowest = end;
+  for (Index slot = end - new_rows; slot < end; slot++) {
     std::vector<Index>& branch = branches_.emplace_back();
-    for (Index node = slot - segment.chain; node >= 0; node = segment.parents[node])
-      branch.push_back(segment.chain + node);
+    for (Index node = slot - length; node >= 0; node = parents[node]) branch.push_back(length + node);
     std::reverse(branch.begin(), branch.end());
-    const Index chain = std::min(slot + 1, segment.chain), depth = branch.size();
-    places.push_back({page_tables_.back().data(), chain, branch.data(), depth, slot, chain + depth - 1});
+    const Index chain = std::min(slot + 1, length), depth = branch.size();
+    places.push_back({table, chain, branch.data(), depth, slot, chain + depth - 1});
+    lowest = std::min(lowest, places.back().position);
   }
-  tokens.insert(tokens.end(), segment.tokens.begin(), segment.tokens.end());
+  for (Index group = 0; new_rows && group < pages.groups(); group++) {
+    const Index window = pages.window(group), first = window ? std::max<Index>(lowest + 1 - window, 0) : 0;
+    for (Index page = first / kGroup; page * kGroup < end; page++) {
+      const Index entry = group * table_width_ + table + page;
+      pages_[entry] = pages.data(arrays.page_tables[entry], group);
+    }
+  }
 }
 
 void Batch::keep_wanted() {

@@ -1,38 +1,37 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
-#include "kv_page.h"
+#include "kv_pages.h"
 
 namespace foredraft {
 
-// One sequence's new rows. They take consecutive slots, and the last slot is chain + parents.size() - 1.
-struct Segment {
-  std::vector<std::shared_ptr<KvPage>> pages;
-  std::vector<Index> tokens;
-  Index chain;                 // the slots before this are one unbranched run
-  std::vector<Index> parents;  // of each later slot, counted from `chain`; -1 is the end of the run
-  std::vector<Index> want;     // the rows whose output is returned, rising
+// The arrays of a Batch in backends/executor.py, which describes them. Nothing about them has been checked.
+struct BatchArrays {
+  std::vector<Index> tokens, want, row_starts, lengths, parents, parent_starts, page_tables, page_starts;
 };
 
-// The rows of one pass, checked and laid end to end.
+// The rows of one pass, checked, each with the slots that it attends to.
 struct Batch {
-  Batch(const std::vector<Segment>& segments, const Runtime* runtime, const KvShape& shape);
+  Batch(const BatchArrays& arrays, const KvPages& pages);
   Batch(const Batch&) = delete;
 
   // Forgets the rows that are not wanted.
   void keep_wanted();
   Index rows() const { return Index(tokens.size()); }
+  std::byte* const* page_table(Index row, Index group) const {
+    return pages_.data() + group * table_width_ + places[row].table;
+  }
 
   std::vector<Index> tokens;
   std::vector<RowPlace> places;
   std::vector<Index> want;
 
  private:
-  void add(const Segment& segment);
+  void add_sequence(const BatchArrays& arrays, Index sequence, const KvPages& pages);
 
-  std::vector<std::vector<std::byte*>> page_tables_;
+  Index table_width_;
+  std::vector<std::byte*> pages_;  // null where no row of this pass looks
   std::vector<std::vector<Index>> branches_;
 };
 

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -14,7 +15,7 @@ NB_MODULE(_kernels, module) {
   using Rows = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  using Indices = std::vector<Index>;
+  using Integers = nb::ndarray<const int64_t, nb::c_contig, nb::device::cpu>;
 
   // A model that is still referenced at exit is not a leak to warn a user about.
   nb::set_leak_warnings(false);
@@ -51,36 +52,45 @@ NB_MODULE(_kernels, module) {
         matrix.fill(first_output, rows.shape(0), format, static_cast<const std::byte*>(rows.data()), rows.nbytes());
       });
 
-  nb::class_<KvPage>(module, "KvPage")
-      .def("clone", &KvPage::clone, Unlocked())
-      .def("copy_slot", &KvPage::copy_slot, Unlocked());
+  nb::class_<KvPages>(module, "KvPages")
+      .def(nb::init<std::shared_ptr<Runtime>>())
+      .def("add_group", &KvPages::add_group)
+      .def("add_state", &KvPages::add_state)
+      .def("page_bytes", &KvPages::page_bytes)
+      .def("open", &KvPages::open, Unlocked())
+      .def("drop", &KvPages::drop, Unlocked())
+      .def("copy_page", &KvPages::copy_page, Unlocked())
+      .def("copy_slots", &KvPages::copy_slots, Unlocked());
 
   nb::class_<Columns>(module, "Columns").def(nb::init<Index, Index, Index>());
 
-  nb::class_<Segment>(module, "Segment")
-      .def(nb::init<std::vector<std::shared_ptr<KvPage>>, Indices, Index, Indices, Indices>());
-
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Runtime>, Index, Index, Index>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvPages>>())
       .def("add_buffer", &Program::add_buffer)
-      .def("embed_tokens", &Program::embed_tokens)
-      .def("add_position_embedding", &Program::add_position_embedding)
+      .def("embed", &Program::embed)
       .def("normalize", &Program::normalize)
       .def("linear", &Program::linear)
       .def("rotate", &Program::rotate)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
-      .def("activate", &Program::activate)
+      .def("activate", &Program::activate, "source"_a, "out"_a, "activation"_a, "gate"_a = nb::none())
+      .def("scale", &Program::scale, "source"_a, "out"_a, "factors"_a, "period"_a, "addend"_a = nb::none())
       .def("keep_wanted", &Program::keep_wanted)
       .def("set_head", &Program::set_head)
       .def("set_coarse_head", &Program::set_coarse_head)
-      .def("new_page", &Program::new_page)
-      .def_prop_ro("page_bytes", &Program::page_bytes)
       .def(
           "run",
-          [](Program& program, const std::vector<Segment>& segments, const Logits& logits) {
+          [](Program& program, nb::handle batch, const Logits& logits) {
+            const auto array = [&](const char* name) {
+              Integers values;
+              if (!nb::try_cast(batch.attr(name), values, false)) throw nb::type_error("a batch holds int64 arrays");
+              return std::vector<Index>(values.data(), values.data() + values.size());
+            };
+            const BatchArrays arrays{array("tokens"),      array("want"),       array("row_starts"),
+                                     array("lengths"),     array("parents"),    array("parent_starts"),
+                                     array("page_tables"), array("page_starts")};
             const nb::gil_scoped_release released;
-            program.run(segments, logits.data(), logits.size());
+            program.run(arrays, logits.data(), logits.size());
           },
-          "segments"_a, "logits"_a.noconvert());
+          "batch"_a, "logits"_a.noconvert());
 }

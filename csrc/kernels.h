@@ -38,18 +38,17 @@ struct LinearJob {
   Index rows;
   float* out;
   Index out_stride;
-  bool accumulate;
 };
 
-// A page holds, for each layer and KV head, a block of kGroup positions: int16 keys, int16 values, then their scales.
+// A page holds, for each state and KV head, a block of kGroup positions: int16 keys, int16 values, then their scales.
 struct KvShape {
-  Index layers, kv_heads, head_dim, groups, block_bytes;
+  Index heads, head_dim, groups, block_bytes;
 };
 
 // A new row in a cache. Slots before `chain` are its unbranched history; `branch` lists its other ancestors' slots,
 // rising, and ends with its own. So its position is chain + branch_size - 1.
 struct RowPlace {
-  std::byte* const* pages;
+  Index table;  // where its sequence's page table starts
   Index chain;
   const Index* branch;
   Index branch_size;
@@ -59,6 +58,7 @@ struct RowPlace {
 // A few queries of one sequence against one KV head. Query i is head (first + i) % heads of row (first + i) / heads.
 struct AttentionJob {
   KvShape shape;
+  std::byte* const* pages;
   Index block_offset;
   const RowPlace* places;
   const float* queries;
@@ -96,7 +96,11 @@ struct Kernels {
                     float* out);
   // The largest value in each run of panel_width.
   void (*panel_peaks)(const float* in, Index size, float* out);
-  void (*rotate)(float* head, const float* cosines, const float* sines, Index half);
+  void (*rotate)(const float* in, const float* cosines, const float* sines, Index half, float* out);
+  // out = in * factor + addend, where `addend` may be null.
+  void (*scale)(const float* in, float factor, const float* addend, Index size, float* out);
+  // values = cap * tanh(values / cap)
+  void (*soft_cap)(float* values, float cap, Index size);
   // out = activation(in) * factor, where `factor` may be null.
   void (*activate)(Activation, const float* in, const float* factor, Index size, float* out);
 };

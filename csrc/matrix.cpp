@@ -57,14 +57,14 @@ LinearJob Matrix::prepare(const float* in, Index in_stride, Index rows, float* o
     for (Index row = first; row < last; row++)
       runtime.kernels.pack_row(view_, in + row * in_stride, row, rows, runtime.packed_rows.bytes());
   });
-  return {view_, nullptr, runtime.packed_rows.bytes(), rows, out, out_stride, false};
+  return {view_, nullptr, runtime.packed_rows.bytes(), rows, out, out_stride};
 }
 
-void Matrix::multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out, Index out_stride,
-                      bool accumulate) const {
+void Matrix::multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out,
+                      Index out_stride) const {
   if (rows == 0) return;
   LinearJob job = prepare(in, in_stride, rows, out, out_stride);
-  job.bias = bias, job.accumulate = accumulate;
+  job.bias = bias;
   runtime_->pool.run_ranges(panels_, kTaskBytes / view_.panel_bytes, [&](Index first, Index last, Index thread) {
     runtime_->kernels.linear(job, first, last, runtime_->scratch[thread].floats());
   });

@@ -17,9 +17,8 @@ class Matrix {
   // Packs `count` contiguous rows of `size` bytes in all, quantising them if need be. Each output is filled once.
   void fill(Index first_output, Index count, Format source_format, const std::byte* source, Index size);
 
-  // out = in x weights + bias, added to `out` if `accumulate`. The caller holds the runtime.
-  void multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out, Index out_stride,
-                bool accumulate) const;
+  // out = in x weights + bias. The caller holds the runtime.
+  void multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out, Index out_stride) const;
 
   // `out` holds an estimate of one row x weights. Replaces it with the true product around its largest values.
   void rescore(const float* in, float* out) const;

@@ -16,10 +16,10 @@ const float* data_or_null(const std::vector<float>& values) { return values.empt
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Runtime> runtime, Index layers, Index kv_heads, Index head_dim)
-    : runtime_(std::move(runtime)),
-      kernels_(runtime_->kernels),
-      shape_(KvPage::make_shape(layers, kv_heads, head_dim)) {}
+Program::Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvPages> pages)
+    : runtime_(std::move(runtime)), kernels_(runtime_->kernels), pages_(std::move(pages)) {
+  require(pages_ && pages_->runtime() == runtime_.get(), "the pages belong to another runtime");
+}
 
 void Program::check(Columns columns, Index width) const {
   require(columns.buffer >= 0 && columns.buffer < Index(buffers_.size()), "no such buffer");
@@ -51,24 +51,13 @@ Index Program::add_buffer(Index width) {
   return buffers_.size() - 1;
 }
 
-void Program::embed_tokens(std::shared_ptr<Matrix> table, Columns out) {
+void Program::embed(std::shared_ptr<Matrix> table, bool by_position, Columns out) {
   check(table), check(out, table->view().inputs);
   append([=, this](Batch& batch) {
-    for (Index token : batch.tokens) require(token >= 0 && token < table->view().outputs, "token id out of range");
-    for_rows(batch, kValuesPerTask,
-             [&](Index row) { kernels_.read_output(table->view(), batch.tokens[row], at(out, row)); });
-  });
-}
-
-void Program::add_position_embedding(std::shared_ptr<Matrix> table, Columns out) {
-  check(table), check(out, table->view().inputs);
-  append([=, this](Batch& batch) {
-    std::vector<float> embedding(out.width);
-    for (Index row = 0; row < batch.rows(); row++) {
-      require(batch.places[row].position < table->view().outputs, "position out of range");
-      kernels_.read_output(table->view(), batch.places[row].position, embedding.data());
-      std::transform(embedding.begin(), embedding.end(), at(out, row), at(out, row), std::plus());
-    }
+    const auto entry = [&](Index row) { return by_position ? batch.places[row].position : batch.tokens[row]; };
+    for (Index row = 0; row < batch.rows(); row++)
+      require(entry(row) >= 0 && entry(row) < table->view().outputs, "token id or position out of range");
+    for_rows(batch, kValuesPerTask, [&](Index row) { kernels_.read_output(table->view(), entry(row), at(out, row)); });
   });
 }
 
@@ -85,96 +74,122 @@ void Program::normalize(Columns in, Columns out, std::vector<float> gain, std::v
   });
 }
 
-void Program::linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias,
-                     bool accumulate) {
+void Program::linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias) {
   check(weights), check(in, weights->view().inputs), check(out, weights->view().outputs);
   require(bias.empty() || Index(bias.size()) == out.width, "wrong size of bias");
   append([=, this](Batch& batch) {
-    weights->multiply(at(in, 0), stride(in), batch.rows(), data_or_null(bias), at(out, 0), stride(out), accumulate);
+    weights->multiply(at(in, 0), stride(in), batch.rows(), data_or_null(bias), at(out, 0), stride(out));
   });
 }
 
-void Program::rotate(Columns heads, std::vector<float> frequencies) {
-  check(heads, heads.width);
+void Program::rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale) {
+  check(in, out.width), check(out, in.width);
   const Index half = frequencies.size();
-  require(half >= 1 && heads.width % (2 * half) == 0 && !head_, "wrong number of frequencies");
-  if (rotations_.empty() || rotations_.back().frequencies != frequencies) {
-    Rotation* rotation = &rotations_.emplace_back(Rotation{std::move(frequencies), {}});
-    append([=](Batch& batch) {
-      rotation->table.resize(batch.rows() * 2 * half);
-      for (Index row = 0; row < batch.rows(); row++)
-        for (Index i = 0; i < half; i++) {
-          const float angle = float(batch.places[row].position) * rotation->frequencies[i];
-          rotation->table[2 * row * half + i] = std::cos(angle);
-          rotation->table[(2 * row + 1) * half + i] = std::sin(angle);
-        }
-    });
-  }
-  append([=, this, rotation = &rotations_.back()](Batch& batch) {
-    require(Index(rotation->table.size()) == batch.rows() * 2 * half, "rows were dropped before a rotation");
-    for_rows(batch, heads.width, [&](Index row) {
+  require(half >= 1 && 2 * half <= head_dim && in.width % head_dim == 0 && !head_, "wrong number of frequencies");
+  const auto same = std::find_if(rotations_.begin(), rotations_.end(), [&](const Rotation& rotation) {
+    return rotation.frequencies == frequencies && rotation.scale == scale;
+  });
+  Rotation* rotation = same != rotations_.end() ? &*same : &rotations_.emplace_back(Rotation{frequencies, scale, {}});
+  append([=, this](Batch& batch) {
+    if (rotation->table.empty()) tabulate(*rotation, batch);
+    for_rows(batch, in.width, [&](Index row) {
       const float* cosines = rotation->table.data() + 2 * row * half;
-      for (Index i = 0; i < heads.width; i += 2 * half)
-        kernels_.rotate(at(heads, row) + i, cosines, cosines + half, half);
+      for (Index i = 0; i < in.width; i += head_dim) {
+        const float* head = at(in, row) + i;
+        kernels_.rotate(head, cosines, cosines + half, half, at(out, row) + i);
+        std::copy(head + 2 * half, head + head_dim, at(out, row) + i + 2 * half);
+      }
     });
   });
 }
 
-void Program::store_kv(Columns keys, Columns values, Index layer) {
-  check(keys, shape_.kv_heads * shape_.head_dim), check(values, keys.width);
-  require(layer >= 0 && layer < shape_.layers, "no such layer");
+void Program::tabulate(Rotation& rotation, const Batch& batch) {
+  const Index half = rotation.frequencies.size();
+  rotation.table.resize(batch.rows() * 2 * half);
+  for (Index row = 0; row < batch.rows(); row++)
+    for (Index i = 0; i < half; i++) {
+      const float angle = float(batch.places[row].position) * rotation.frequencies[i];
+      rotation.table[2 * row * half + i] = std::cos(angle) * rotation.scale;
+      rotation.table[(2 * row + 1) * half + i] = std::sin(angle) * rotation.scale;
+    }
+}
+
+void Program::forget_rotations() {
+  for (Rotation& rotation : rotations_) rotation.table.clear();
+}
+
+void Program::store_kv(Columns keys, Columns values, Index index) {
+  const KvPages::State state = pages_->state(index);
+  check(keys, state.shape.heads * state.shape.head_dim), check(values, keys.width);
   append([=, this](Batch& batch) {
+    const KvShape& shape = state.shape;
     // By head, since neighbouring rows share cache lines. A small job stays on this thread.
-    const Index grain = batch.rows() * keys.width < kValuesPerTask / 8 ? shape_.kv_heads : 1;
-    runtime_->pool.run_ranges(shape_.kv_heads, grain, [&](Index first, Index last, Index) {
+    const Index grain = batch.rows() * keys.width < kValuesPerTask / 8 ? shape.heads : 1;
+    runtime_->pool.run_ranges(shape.heads, grain, [&](Index first, Index last, Index) {
       for (Index head = first; head < last; head++)
         for (Index row = 0; row < batch.rows(); row++) {
-          const RowPlace& place = batch.places[row];
-          kernels_.store_kv(shape_, place.pages[place.slot / kGroup] + block_offset(layer, head), place.slot % kGroup,
-                            at(keys, row) + head * shape_.head_dim, at(values, row) + head * shape_.head_dim);
+          const Index slot = batch.places[row].slot, column = head * shape.head_dim;
+          std::byte* page = batch.page_table(row, state.group)[slot / kGroup];
+          kernels_.store_kv(shape, page + state.offset + head * shape.block_bytes, slot % kGroup,
+                            at(keys, row) + column, at(values, row) + column);
         }
     });
   });
 }
 
-void Program::attend(Columns queries, Columns out, Index layer, Index window, float scale) {
+void Program::attend(Columns queries, Columns out, Index index, float scale) {
+  const KvPages::State state = pages_->state(index);
   check(queries, out.width), check(out, queries.width);
-  require(queries.width % (shape_.kv_heads * shape_.head_dim) == 0, "the heads do not divide among the KV heads");
-  require(layer >= 0 && layer < shape_.layers && window >= 0, "no such layer or window");
-  append([=, this](Batch& batch) { run_attention(batch, queries, out, layer, window, scale); });
+  require(queries.width % (state.shape.heads * state.shape.head_dim) == 0,
+          "the heads do not divide among the KV heads");
+  append([=, this](Batch& batch) { run_attention(batch, queries, out, state, scale); });
 }
 
 // A task takes the heads that share a KV head, over several rows, so that it reads each page once for all of them.
-void Program::run_attention(const Batch& batch, Columns queries, Columns out, Index layer, Index window, float scale) {
-  const Index heads = queries.width / (shape_.kv_heads * shape_.head_dim);
+void Program::run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state,
+                            float scale) {
+  const KvShape& shape = state.shape;
+  const Index heads = queries.width / (shape.heads * shape.head_dim), window = pages_->window(state.group);
   struct QueryTile {
     Index row, first, count;
   };
   std::vector<QueryTile> tiles;
   Index pages = 0;
   for (Index begin = 0, end = 0; begin < batch.rows(); begin = end) {
-    for (; end < batch.rows() && batch.places[end].pages == batch.places[begin].pages; end++)
+    for (; end < batch.rows() && batch.places[end].table == batch.places[begin].table; end++)
       pages = std::max(pages, batch.places[end].slot / kGroup + 1);
     const Index total = (end - begin) * heads, count = (total + kernels_.attention_tile - 1) / kernels_.attention_tile;
     for (Index i = 0; i < count; i++)
       tiles.push_back({begin, total * i / count, total * (i + 1) / count - total * i / count});
   }
   // Rounded up, so that a growing context seldom reallocates.
-  runtime_->reserve_scratch(kernels_.attention_tile * (2 * shape_.groups + (pages | 63)) * kGroup * sizeof(float));
-  runtime_->pool.run(shape_.kv_heads * tiles.size(), [&](Index task, Index thread) {
-    const Index head = task / tiles.size(), column = head * heads * shape_.head_dim;
+  runtime_->reserve_scratch(kernels_.attention_tile * (2 * shape.groups + (pages | 63)) * kGroup * sizeof(float));
+  runtime_->pool.run(shape.heads * tiles.size(), [&](Index task, Index thread) {
+    const Index head = task / tiles.size(), column = head * heads * shape.head_dim;
     const QueryTile& tile = tiles[task % tiles.size()];
-    kernels_.attend({shape_, block_offset(layer, head), &batch.places[tile.row], at(queries, tile.row) + column,
-                     stride(queries), at(out, tile.row) + column, stride(out), heads, tile.first, tile.count, window,
-                     scale, runtime_->scratch[thread].floats()});
+    kernels_.attend({shape, batch.page_table(tile.row, state.group), state.offset + head * shape.block_bytes,
+                     &batch.places[tile.row], at(queries, tile.row) + column, stride(queries),
+                     at(out, tile.row) + column, stride(out), heads, tile.first, tile.count, window, scale,
+                     runtime_->scratch[thread].floats()});
   });
 }
 
-void Program::activate(Columns in, Columns out, Activation activation, bool gated) {
-  check(out, out.width), check(in, gated ? 2 * out.width : out.width);
+void Program::activate(Columns in, Columns out, Activation activation, std::optional<Columns> gate) {
+  check(in, out.width), check(out, in.width), check(gate.value_or(in), in.width);
   append([=, this](Batch& batch) {
     for_rows(batch, 2 * out.width, [&](Index row) {
-      kernels_.activate(activation, at(in, row), gated ? at(in, row) + out.width : nullptr, out.width, at(out, row));
+      kernels_.activate(activation, at(in, row), gate ? at(*gate, row) : nullptr, out.width, at(out, row));
+    });
+  });
+}
+
+void Program::scale(Columns in, Columns out, std::vector<float> factors, Index period, std::optional<Columns> addend) {
+  check(in, out.width), check(out, in.width), check(addend.value_or(in), in.width);
+  require(!factors.empty() && period >= 1, "no factor, or no period");
+  append([=, this](Batch& batch) {
+    for_rows(batch, out.width, [&](Index row) {
+      const float factor = factors[std::min<Index>(batch.places[row].position / period, factors.size() - 1)];
+      kernels_.scale(at(in, row), factor, addend ? at(*addend, row) : nullptr, out.width, at(out, row));
     });
   });
 }
@@ -182,19 +197,21 @@ void Program::activate(Columns in, Columns out, Activation activation, bool gate
 void Program::keep_wanted(std::vector<Index> buffers) {
   for (Index buffer : buffers) check({buffer, 0, 1}, 1);
   append([=, this](Batch& batch) {
+    if (Index(batch.want.size()) == batch.rows()) return;
     for (Index buffer : buffers) {
       const Columns all{buffer, 0, buffers_[buffer].width};
       for (Index row = 0; row < Index(batch.want.size()); row++)
         std::memmove(at(all, row), at(all, batch.want[row]), all.width * sizeof(float));
     }
     batch.keep_wanted();
+    forget_rotations();
   });
 }
 
-void Program::set_head(Columns in, std::shared_ptr<Matrix> weights) {
+void Program::set_head(Columns in, std::shared_ptr<Matrix> weights, float cap) {
   check(weights), check(in, weights->view().inputs);
   keep_wanted({in.buffer});
-  head_input_ = in;
+  head_input_ = in, cap_ = cap;
   head_ = std::move(weights);
 }
 
@@ -206,19 +223,24 @@ void Program::set_coarse_head(std::shared_ptr<Matrix> weights) {
   coarse_head_ = std::move(weights);
 }
 
-void Program::run(const std::vector<Segment>& segments, float* logits, Index size) {
+void Program::run(const BatchArrays& arrays, float* logits, Index size) {
   const std::lock_guard lock(runtime_->busy);
   require(head_ != nullptr, "the program has no head");
-  Batch batch(segments, runtime_.get(), shape_);
+  Batch batch(arrays, *pages_);
   const Index vocabulary = head_->view().outputs;
   require(size == Index(batch.want.size()) * vocabulary, "wrong size of logits");
   if (batch.rows() == 0) return;
   for (Buffer& buffer : buffers_) buffer.memory.reserve(batch.rows() * buffer.width * sizeof(float));
+  forget_rotations();
   for (const Step& step : steps_) step(batch);
   const Matrix& head = coarse_head_ ? *coarse_head_ : *head_;
-  head.multiply(at(head_input_, 0), stride(head_input_), batch.rows(), nullptr, logits, vocabulary, false);
+  head.multiply(at(head_input_, 0), stride(head_input_), batch.rows(), nullptr, logits, vocabulary);
   for (Index row = 0; coarse_head_ && row < batch.rows(); row++)
     head_->rescore(at(head_input_, row), logits + row * vocabulary);
+  if (cap_ == 0) return;
+  runtime_->pool.run_ranges(size, kValuesPerTask, [&](Index first, Index last, Index) {
+    kernels_.soft_cap(logits + first, cap_, last - first);
+  });
 }
 
 }  // namespace foredraft

@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "batch.h"
@@ -19,34 +20,34 @@ struct Columns {
 // each is checked then, so that running needs to check only the batch.
 class Program {
  public:
-  Program(std::shared_ptr<Runtime> runtime, Index layers, Index kv_heads, Index head_dim);
+  Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvPages> pages);
   Program(const Program&) = delete;
 
   Index add_buffer(Index width);
 
-  void embed_tokens(std::shared_ptr<Matrix> table, Columns out);
-  void add_position_embedding(std::shared_ptr<Matrix> table, Columns out);
+  // Looks each row up by its token, or by its position.
+  void embed(std::shared_ptr<Matrix> table, bool by_position, Columns out);
   // Normalises each run of gain.size() columns. An empty bias is none.
   void normalize(Columns in, Columns out, std::vector<float> gain, std::vector<float> bias, bool centred,
                  float epsilon);
-  void linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias, bool accumulate);
-  // Rotates each run of 2 * frequencies.size() columns by the row's position.
-  void rotate(Columns heads, std::vector<float> frequencies);
-  void store_kv(Columns keys, Columns values, Index layer);
-  void attend(Columns queries, Columns out, Index layer, Index window, float scale);
-  // With `gated`, the second half of `in` multiplies the activated first half.
-  void activate(Columns in, Columns out, Activation activation, bool gated);
+  void linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias);
+  // Rotates the first 2 * frequencies.size() columns of each head by the row's position, and scales them.
+  void rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale);
+  void store_kv(Columns keys, Columns values, Index state);
+  void attend(Columns queries, Columns out, Index state, float scale);
+  // out = activation(in) * gate
+  void activate(Columns in, Columns out, Activation activation, std::optional<Columns> gate);
+  // out = in * factor + addend. Each factor holds for `period` positions, and the last for all that follow.
+  void scale(Columns in, Columns out, std::vector<float> factors, Index period, std::optional<Columns> addend);
   // Drops the rows that nobody wants from these buffers, and from the rest of the pass.
   void keep_wanted(std::vector<Index> buffers);
-  void set_head(Columns in, std::shared_ptr<Matrix> weights);
+  // The last call. Logits are soft-capped unless `cap` is 0.
+  void set_head(Columns in, std::shared_ptr<Matrix> weights, float cap);
   // For drafts: a cheaper copy of the head scores every token, and the head itself only the likeliest.
   void set_coarse_head(std::shared_ptr<Matrix> weights);
 
-  std::shared_ptr<KvPage> new_page() const { return std::make_shared<KvPage>(runtime_, shape_); }
-  Index page_bytes() const { return shape_.layers * shape_.kv_heads * shape_.block_bytes; }
-
   // Writes the wanted rows' logits, which must be `size` values in all.
-  void run(const std::vector<Segment>& segments, float* logits, Index size);
+  void run(const BatchArrays& arrays, float* logits, Index size);
 
  private:
   struct Buffer {
@@ -57,7 +58,9 @@ class Program {
 
   // The cosines, then the sines, for each row of the pass. Layers with the same frequencies share one.
   struct Rotation {
-    std::vector<float> frequencies, table;
+    std::vector<float> frequencies;
+    float scale;
+    std::vector<float> table;  // empty until this pass needs it
   };
 
   using Step = std::function<void(Batch&)>;
@@ -69,18 +72,20 @@ class Program {
   float* at(Columns columns, Index row) const {
     return buffers_[columns.buffer].memory.floats() + row * stride(columns) + columns.offset;
   }
-  Index block_offset(Index layer, Index head) const { return (layer * shape_.kv_heads + head) * shape_.block_bytes; }
   template <class Work>
   void for_rows(const Batch& batch, Index width, const Work& work);
-  void run_attention(const Batch& batch, Columns queries, Columns out, Index layer, Index window, float scale);
+  void run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale);
+  void tabulate(Rotation& rotation, const Batch& batch);
+  void forget_rotations();
 
   std::shared_ptr<Runtime> runtime_;
   const Kernels& kernels_;
-  const KvShape shape_;
+  std::shared_ptr<KvPages> pages_;
   std::deque<Buffer> buffers_;
   std::deque<Rotation> rotations_;
   std::vector<Step> steps_;
   Columns head_input_{};
+  float cap_ = 0;
   std::shared_ptr<Matrix> head_, coarse_head_;
 };
 

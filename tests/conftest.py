@@ -7,6 +7,9 @@ from foredraft import machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# Tiny models gain nothing from threads, and PyTorch's spin for a long time when the cores are shared.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # backend="auto" must choose alike on every machine, here and in child processes, so GPUs are hidden from it.
 # CUDA reads the variable only as it starts, so the tests that ask for "cuda" by name still get it.
 if machine.has_gpu_driver():

@@ -97,7 +97,7 @@ class Attention {
   Index first_visible(const RowPlace& row) const {
     return job_.window ? max(row.position + 1 - job_.window, Index{0}) : 0;
   }
-  const std::byte* block(Index page) const { return job_.places->pages[page] + job_.block_offset; }
+  const std::byte* block(Index page) const { return job_.pages[page] + job_.block_offset; }
   // Laid out [page][query][slot], which is how the second product reads its inputs.
   float* score(Index query, Index slot) const {
     return scores_ + ((slot / kGroup - first_page_) * job_.count + query) * kGroup + slot % kGroup;

@@ -74,11 +74,8 @@ inline void write_outputs(const LinearJob& job, Index panel, const float* sums) 
   for (Index output = panel * kPanel; output < end; output += kLanes, sums += kLanes) {
     const Index count = end - output;
     const Floats bias = job.bias ? load_some(job.bias + output, count) : Floats{};
-    for (Index row = 0; row < job.rows; row++) {
-      float* out = job.out + row * job.out_stride + output;
-      const Floats value = load<Floats>(sums + row * kPanel) + bias;
-      store_some(out, job.accumulate ? value + load_some(out, count) : value, count);
-    }
+    for (Index row = 0; row < job.rows; row++)
+      store_some(job.out + row * job.out_stride + output, load<Floats>(sums + row * kPanel) + bias, count);
   }
 }
 

@@ -30,13 +30,29 @@ inline void panel_peaks(const float* in, Index size, float* out) {
 }
 
 // Rotary position embedding, pairing dimension i with i + half.
-inline void rotate(float* head, const float* cosines, const float* sines, Index half) {
+inline void rotate(const float* in, const float* cosines, const float* sines, Index half, float* out) {
   for (Index i = 0; i < half; i += kLanes) {
     const Index count = half - i;
-    const Floats x = load_some(head + i, count), y = load_some(head + half + i, count);
+    const Floats x = load_some(in + i, count), y = load_some(in + half + i, count);
     const Floats cosine = load_some(cosines + i, count), sine = load_some(sines + i, count);
-    store_some(head + i, x * cosine - y * sine, count);
-    store_some(head + half + i, y * cosine + x * sine, count);
+    store_some(out + i, x * cosine - y * sine, count);
+    store_some(out + half + i, y * cosine + x * sine, count);
+  }
+}
+
+inline void scale(const float* in, float factor, const float* addend, Index size, float* out) {
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats value = load_some(in + i, size - i) * factor;
+    store_some(out + i, addend ? value + load_some(addend + i, size - i) : value, size - i);
+  }
+}
+
+// Near zero the exponential form of tanh cancels its own digits, so a series takes over there.
+inline void soft_cap(float* values, float cap, Index size) {
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats x = load_some(values + i, size - i) / cap, square = x * x;
+    const Floats series = x * (1.f + square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315))));
+    store_some(values + i, cap * (square < 0.04f ? series : 1.f - 2.f / (1.f + exp(2.f * x))), size - i);
   }
 }
 

@@ -26,6 +26,8 @@ extern const Kernels kKernels = {
     .normalize = normalize,
     .panel_peaks = panel_peaks,
     .rotate = rotate,
+    .scale = scale,
+    .soft_cap = soft_cap,
     .activate = activate,
 };
 

@@ -23,11 +23,14 @@ class Cache(Protocol):
     def commit(self, path: Sequence[int]) -> None:
         """Keep the tentative rows on `path`, which runs down from the root, and drop all the others."""
 
-    def fork(self, length: int) -> Cache:
-        """An independent cache that holds the first `length` committed rows.
+    def mark(self, length: int) -> None:
+        """Say in advance that a fork of about this length is likely, so that the cache keeps what one would need."""
 
-        A recurrent state cannot go back, so unless `length` is all of them, the fork may be empty instead.
-        """
+    def resumable(self, length: int) -> int:
+        """The most rows, up to `length`, that a fork can hold. A sliding window or a recurrent state forgets some."""
+
+    def fork(self, length: int) -> Cache:
+        """An independent cache that holds the first `resumable(length)` committed rows."""
 
     def close(self) -> None: ...
 
@@ -135,13 +138,17 @@ class Draft:
                 return node
         return None
 
-    def branch(self, node: int) -> list[int]:
-        """The tokens from the root down to and including `node`."""
-        tokens = []
+    def path_to(self, node: int) -> list[int]:
+        """The nodes from the root down to and including `node`."""
+        path = []
         while node != ROOT:
-            tokens.append(self.tokens[node])
+            path.append(node)
             node = self.parents[node]
-        return tokens[::-1]
+        return path[::-1]
+
+    def branch(self, node: int) -> list[int]:
+        """The tokens on that path."""
+        return [self.tokens[step] for step in self.path_to(node)]
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def test_odd_tensors_matter_only_when_asked_for(tmp_path):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data + b"\0", "corrupt"),
         (lambda data: b"\xff" * 8 + data[8:], "corrupt"),
-        (lambda data: data.replace(b"[300, 64]", b"[301, 64]"), "corrupt"),
+        (lambda data: data.replace(b"[300,64]", b"[301,64]"), "corrupt"),
         (lambda data: b"version https://lfs.invalid/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     ],
 )

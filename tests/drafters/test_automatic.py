@@ -17,6 +17,10 @@ FAMILIES = [
     ("qwen2", 152_064, 7e9, "Qwen/Qwen2.5-0.5B-Instruct"),
     ("qwen3", 151_936, 8e9, "Qwen/Qwen3-0.6B"),
     ("gpt2", 50_257, 1.5e9, "distilbert/distilgpt2"),
+    ("granite", 100_352, 3e9, "ibm-granite/granite-4.0-350m"),
+    ("gemma3_text", 262_208, 4e9, "google/gemma-3-270m-it"),
+    ("ministral3", 131_072, 13e9, "mistralai/Ministral-3-3B-Instruct-2512-BF16"),
+    ("olmo3", 100_278, 7e9, "allenai/OLMo-2-0425-1B-Instruct"),
 ]
 NARROW = {"hidden_size": 8, "num_attention_heads": 2, "head_dim": 4, "n_embd": 8, "n_head": 2}
 
@@ -81,11 +85,30 @@ def test_a_large_model_with_no_sibling_drafts_with_its_own_copy(load, caplog):
 
 
 def test_no_copy_is_made_without_the_memory_for_it(load, caplog, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "memory_needed", lambda *_: 4_000_000_000)
+    monkeypatch.setattr(CpuBackend, "memory_needed", lambda *_, **__: 4_000_000_000)
     monkeypatch.setattr("foredraft.machine.available_memory", lambda: 3_000_000_000)
     llm, _ = load("mistral", 300, weight_bytes=14e9)
     assert "lookup alone" in caplog.text
     assert drafted(llm) == 0
+
+
+def test_an_unreachable_sibling_gives_way_to_the_copy(load, caplog):
+    llm, asked = load("qwen3", 151_936, 8e9, weight_bytes=16e9)
+    assert asked == ["Qwen/Qwen3-0.6B"] and "Drafting with an int4 copy" in caplog.text
+    assert drafted(llm) == 1
+
+
+@pytest.mark.parametrize(("weight_bytes", "expected"), [(14e9, ["HuggingFaceTB/SmolLM2-135M-Instruct"]), (1e9, [])])
+def test_with_no_copy_a_large_model_drafts_with_another_familys(load, tmp_path, monkeypatch, weight_bytes, expected):
+    monkeypatch.setattr("foredraft.loading.drafts._LARGEST_SELF_SHARE", 0)
+    stranger = write_checkpoint(tmp_path / "stranger", tokenizer="other")
+    llm, asked = load("mistral", 300, weight_bytes=weight_bytes, sibling=stranger)
+    assert asked == expected and drafted(llm) == len(expected)
+
+
+def test_a_multimodal_model_gets_its_text_models_sibling():
+    config = Config({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, "gemma-3-4b-it")
+    assert sibling_of(SimpleNamespace(name="x", config=config), 4 * 10**9, chat=True) == "google/gemma-3-270m-it"
 
 
 @pytest.mark.parametrize("arguments", [{"parameters": 135e6}, {"draft": "none"}, {"draft": None}, {"draft": "lookup"}])
@@ -99,6 +122,8 @@ def test_no_sibling_is_fetched_for_the_smallest_model_or_another_choice(load, ar
     [
         ("HuggingFaceTB/SmolLM2-1.7B", "llama", 49_152, False, "HuggingFaceTB/SmolLM2-135M"),
         ("Qwen/Qwen3-8B-Base", "qwen3", 151_936, True, "Qwen/Qwen3-0.6B-Base"),
+        ("Qwen/Qwen3-8B-Base+someone/lora", "qwen3", 151_936, True, "Qwen/Qwen3-0.6B-Base"),
+        ("google/gemma-4-E4B-it", "gemma4_text", 262_144, True, None),
         ("someone/llama-2", "llama", 32_000, True, None),
     ],
 )

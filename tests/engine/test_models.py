@@ -3,6 +3,7 @@
 import pytest
 
 from foredraft import LLM, ModelError
+from tests.native.models import edit_config
 from tests.support.checkpoints import FAMILIES, TOKENIZER_SIZE, write_checkpoint
 from tests.support.scripted import output, random_text
 
@@ -90,7 +91,7 @@ def test_short_and_long_prompts_in_one_batch_equal_their_solo_runs(checkpoint):
 
 
 def test_a_feature_that_the_backend_lacks_is_an_error_in_target_or_draft(checkpoint, tmp_path):
-    odd = write_checkpoint(tmp_path, rope_scaling={"rope_type": "spiral", "factor": 2.0})
+    odd = edit_config(write_checkpoint(tmp_path), rope_parameters={"rope_type": "spiral", "factor": 2.0})
     for target, draft in (odd, "none"), (checkpoint(), odd):
         with pytest.raises(ModelError, match="spiral"):
             LLM(target, draft=draft, threads=1)

@@ -22,7 +22,7 @@ class _Sequence:
 class CacheWalk(RuleBasedStateMachine):
     """Feeds, commits, forks and closes at random. `assert_equal` compares each row with a fresh pass over its text.
 
-    `reference(text)` is that pass, if not the model's own. Unless the model `rewinds`, a shorter fork may be empty.
+    `reference(text)` is that pass, if not the model's own. Unless the model `rewinds`, a shorter fork may fall short.
     """
 
     def __init__(self, model, assert_equal, reference=None, rewinds=True):
@@ -51,11 +51,7 @@ class CacheWalk(RuleBasedStateMachine):
         sequence = self.random.choice(self.sequences)
         node = self.random.randrange(ROOT, len(sequence.tentative))
         sequence.committed += sequence.tentative.branch(node)
-        path = []
-        while node != ROOT:
-            path.insert(0, node)
-            node = sequence.tentative.parents[node]
-        sequence.cache.commit(path)
+        sequence.cache.commit(sequence.tentative.path_to(node))
         sequence.tentative = Draft()
 
     @precondition(lambda self: len(self.sequences) < _MOST_SEQUENCES)
@@ -64,7 +60,8 @@ class CacheWalk(RuleBasedStateMachine):
         source = self.random.choice(self.sequences)
         length = self.random.choice([len(source.committed), self.random.randint(0, len(source.committed))])
         fork = source.cache.fork(length)
-        assert fork.length == length or (fork.length == 0 and length < len(source.committed) and not self.rewinds)
+        assert fork.length == source.cache.resumable(length) <= length
+        assert fork.length == length or (length < len(source.committed) and not self.rewinds)
         self.sequences.append(_Sequence(fork, source.committed[: fork.length]))
 
     @precondition(lambda self: len(self.sequences) > 2)

@@ -5,7 +5,8 @@ import json
 import numpy as np
 
 from foredraft.backends.cpu import CpuBackend
-from foredraft.backends.cpu._kernels import Columns, Format, Matrix, Program, Runtime, Segment
+from foredraft.backends.cpu._kernels import Columns, Format, KvPages, Matrix, Program, Runtime
+from foredraft.backends.executor import Batch
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from tests.support.checkpoints import write_safetensors
@@ -13,7 +14,7 @@ from tests.support.checkpoints import write_safetensors
 # No width is a multiple of a vector, a panel or a quantisation group, and a head spans two groups.
 ODD = {
     "vocab_size": 307,
-    "hidden_size": 75,
+    "hidden_size": 78,
     "intermediate_size": 101,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
@@ -26,6 +27,14 @@ def load(folder, weights="original", *, threads=1, instruction_set=None, **optio
     return CpuBackend(threads, instruction_set).load(open_checkpoint(folder), weights, **options)
 
 
+def batch_of(tokens, want, length, parents=(), pages=(), **changes):
+    """One sequence's, with `pages` for its first page group. The kernels work out positions and slots."""
+    arrays = {"tokens": tokens, "positions": [], "slots": [], "row_starts": [0, len(tokens)], "want": want}
+    arrays |= {"lengths": [length], "parents": parents, "parent_starts": [0, len(parents)]}
+    arrays |= {"page_tables": [pages], "page_starts": [0, len(pages)]} | changes
+    return Batch(**{name: np.array(values, np.int64) for name, values in arrays.items()})
+
+
 def product(instruction_set, inputs, weights, *, table=Format.f32, head=Format.f32):
     """inputs @ weights.T, by a program that is only an embedding table of the inputs and a head of the weights."""
     runtime, (rows, width) = Runtime(instruction_set, 1), inputs.shape
@@ -35,12 +44,14 @@ def product(instruction_set, inputs, weights, *, table=Format.f32, head=Format.f
         matrix.fill(0, Format.f32, np.ascontiguousarray(values, np.float32))
         return matrix
 
-    program = Program(runtime, 1, 1, 1)
+    memory = KvPages(runtime)
+    memory.open(0, memory.add_group(0))
+    program = Program(runtime, memory)
     state = Columns(program.add_buffer(width), 0, width)
-    program.embed_tokens(packed(inputs, table), state)
-    program.set_head(state, packed(weights, head))
+    program.embed(packed(inputs, table), False, state)
+    program.set_head(state, packed(weights, head), 0)
     products = np.empty((rows, len(weights)), np.float32)
-    program.run([Segment([program.new_page()], [row], 1, [], [0]) for row in range(rows)], products)
+    program.run(batch_of(range(rows), range(rows), rows, pages=[0] * rows), products)
     return products
 
 

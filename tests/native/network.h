@@ -14,7 +14,20 @@ using reference::Floats;
 using reference::Row;
 using reference::Rows;
 using Indices = std::vector<Index>;
-using Pages = std::vector<std::shared_ptr<KvPage>>;
+using Pages = std::vector<Indices>;  // for each page group
+
+// One sequence's share of a batch. The slots before `length` are one text, and `parents` describes those after it.
+struct Sequence {
+  Pages pages;
+  Indices tokens;
+  Index length;
+  Indices parents, want;
+};
+
+template <class T>
+void extend(std::vector<T>& values, const std::vector<T>& more) {
+  values.insert(values.end(), more.begin(), more.end());
+}
 
 inline bool rounds_to_bytes(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
 inline bool quantized(Format format) { return rounds_to_bytes(format) || format == Format::kFixed16; }
@@ -68,10 +81,12 @@ class Network {
   static constexpr Index kVocabulary = 67, kPositions = 80;
 
   Network(const std::shared_ptr<Runtime>& runtime, Format format)
-      : runtime_(runtime), format_(format), program_(runtime, kLayers, kKvHeads, kHeadDim) {
-    for (Index i = 0; i < kHeadDim / 2; i++) frequencies_.push_back(std::pow(0.7f, float(i)));
+      : runtime_(runtime), format_(format), memory_(std::make_shared<KvPages>(runtime)), program_(runtime, memory_) {
+    for (Index window : {21, 0}) memory_->add_group(window);
+    for (Index i = 0; i < kHeadDim / 2 - 3; i++) frequencies_.push_back(std::pow(0.7f, float(i)));
     for (Index layer = 0; layer < kLayers; layer++) {
       const bool plain = layer % 2;
+      memory_->add_state(plain, kKvHeads, kHeadDim);
       layers_.push_back({plain, plain ? 0 : 21, Activation(layer), gain(kWidth), bias(plain ? kWidth : 0),
                          gain(kHeadDim), bias(kQueries + 2 * kKv), weights(kQueries + 2 * kKv, kWidth),
                          weights(kWidth, kQueries), weights(plain ? kInner : 2 * kInner, kWidth),
@@ -80,16 +95,32 @@ class Network {
     compile();
   }
 
-  Pages new_pages() const { return {program_.new_page(), program_.new_page(), program_.new_page()}; }
+  KvPages& memory() { return *memory_; }
+
+  Pages new_pages() {
+    Pages pages(2);
+    for (Index i = 0; i < 6; i++) memory_->open(page_count_, i % 2), pages[i % 2].push_back(page_count_++);
+    return pages;
+  }
 
   void add_coarse_head() {
     program_.set_coarse_head(std::make_shared<Matrix>(runtime_, Format::kInt4, kVocabulary, kWidth));
   }
 
-  Floats run(const std::vector<Segment>& segments) {
-    Floats logits;
-    for (const Segment& segment : segments) logits.resize(logits.size() + segment.want.size() * kVocabulary);
-    program_.run(segments, logits.data(), logits.size());
+  Floats run(const std::vector<Sequence>& sequences) {
+    BatchArrays batch{{}, {}, {0}, {}, {}, {0}, {}, {0}};
+    for (const Sequence& sequence : sequences) {
+      for (Index row : sequence.want) batch.want.push_back(batch.tokens.size() + row);
+      extend(batch.tokens, sequence.tokens), extend(batch.parents, sequence.parents);
+      extend(batch.page_tables, sequence.pages[0]);
+      batch.lengths.push_back(sequence.length);
+      batch.row_starts.push_back(batch.tokens.size());
+      batch.parent_starts.push_back(batch.parents.size());
+      batch.page_starts.push_back(batch.page_tables.size());
+    }
+    for (const Sequence& sequence : sequences) extend(batch.page_tables, sequence.pages[1]);
+    Floats logits(batch.want.size() * kVocabulary);
+    program_.run(batch, logits.data(), logits.size());
     return logits;
   }
 
@@ -105,7 +136,7 @@ class Network {
         const auto normed = [&] { return normalize(state, layer.gain, layer.bias, layer.plain, kEpsilon); };
         const Row qkv = linear(normed(), layer.qkv.stored, layer.qkv_bias);
         Row qk = normalize(slice(qkv, 0, kQueries + kKv), layer.head_gain, {}, false, kEpsilon);
-        qk = reference::rotate(qk, frequencies_, position);
+        qk = reference::rotate(qk, kHeadDim, frequencies_, position, kRopeScale);
         keys[i].push_back(slice(qk, kQueries, kKv));
         values[i].push_back(slice(qkv, kQueries + kKv, kKv));
         const Row mixed = attend(slice(qk, 0, kQueries), keys[i], values[i], kHeadDim, layer.window, kScale);
@@ -114,10 +145,11 @@ class Network {
         Row hidden;
         for (Index j = 0; j < kInner; j++)
           hidden.push_back(activate(layer.activation, up[j]) * (layer.plain ? 1 : up[kInner + j]));
+        for (double& value : hidden) value *= kFactors[std::min<size_t>(position / kPeriod, 2)];
         state = add(state, linear(hidden, layer.down.stored, {}));
       }
       const Row row = linear(normalize(state, final_gain_, {}, false, kEpsilon), tokens_.stored, {});
-      logits.insert(logits.end(), row.begin(), row.end());
+      for (double value : row) logits.push_back(kCap * std::tanh(value / kCap));
     }
     return logits;
   }
@@ -125,7 +157,9 @@ class Network {
  private:
   static constexpr Index kLayers = 4, kWidth = 37, kInner = 21, kKvHeads = 2, kHeadDim = 34;
   static constexpr Index kKv = kKvHeads * kHeadDim, kQueries = 2 * kKv;
-  static constexpr float kEpsilon = 1e-2f, kScale = 0.2f;
+  static constexpr float kEpsilon = 1e-2f, kScale = 0.2f, kRopeScale = 0.9f, kCap = 30;
+  static constexpr Index kPeriod = 20;
+  const Floats kFactors{1, 0.5f, 0.75f};
 
   struct Layer {
     bool plain;  // layer norm and no gate, rather than RMS norm and a gate
@@ -145,31 +179,36 @@ class Network {
   void compile() {
     const Columns state = buffer(kWidth), normed = buffer(kWidth), qkv = buffer(kQueries + 2 * kKv);
     const Columns mixed = buffer(kQueries), both = buffer(2 * kInner), hidden = buffer(kInner);
-    const Columns qk{qkv.buffer, 0, kQueries + kKv};
-    program_.embed_tokens(tokens_.matrix, state);
-    program_.add_position_embedding(positions_.matrix, state);
+    const Columns qk{qkv.buffer, 0, kQueries + kKv}, rotated = buffer(kQueries + kKv);
+    program_.embed(tokens_.matrix, false, state);
+    program_.embed(positions_.matrix, true, normed);
+    program_.scale(normed, state, {1}, 1, state);
     for (Index i = 0; i < kLayers; i++) {
       const Layer& layer = layers_[i];
-      const Columns up{both.buffer, 0, layer.plain ? kInner : 2 * kInner};
+      const auto gate = layer.plain ? std::nullopt : std::optional(Columns{both.buffer, kInner, kInner});
       program_.normalize(state, normed, layer.gain, layer.bias, layer.plain, kEpsilon);
-      program_.linear(normed, qkv, layer.qkv.matrix, layer.qkv_bias, false);
+      program_.linear(normed, qkv, layer.qkv.matrix, layer.qkv_bias);
       program_.normalize(qk, qk, layer.head_gain, {}, false, kEpsilon);
-      program_.rotate(qk, frequencies_);
-      program_.store_kv({qkv.buffer, kQueries, kKv}, {qkv.buffer, kQueries + kKv, kKv}, i);
-      if (i == kLayers - 1) program_.keep_wanted({qkv.buffer, state.buffer});
-      program_.attend({qkv.buffer, 0, kQueries}, mixed, i, layer.window, kScale);
-      program_.linear(mixed, state, layer.out.matrix, layer.bias, true);
+      program_.rotate(qk, rotated, kHeadDim, frequencies_, kRopeScale);
+      program_.store_kv({rotated.buffer, kQueries, kKv}, {qkv.buffer, kQueries + kKv, kKv}, i);
+      if (i == kLayers - 1) program_.keep_wanted({rotated.buffer, state.buffer});
+      program_.attend({rotated.buffer, 0, kQueries}, mixed, i, kScale);
+      program_.linear(mixed, normed, layer.out.matrix, layer.bias);
+      program_.scale(normed, state, {1}, 1, state);
       program_.normalize(state, normed, layer.gain, layer.bias, layer.plain, kEpsilon);
-      program_.linear(normed, up, layer.up.matrix, {}, false);
-      program_.activate(up, hidden, layer.activation, !layer.plain);
-      program_.linear(hidden, state, layer.down.matrix, {}, true);
+      program_.linear(normed, {both.buffer, 0, gate ? 2 * kInner : kInner}, layer.up.matrix, {});
+      program_.activate({both.buffer, 0, kInner}, hidden, layer.activation, gate);
+      program_.linear(hidden, normed, layer.down.matrix, {});
+      program_.scale(normed, state, kFactors, kPeriod, state);
     }
     program_.normalize(state, normed, final_gain_, {}, false, kEpsilon);
-    program_.set_head(normed, tokens_.matrix);
+    program_.set_head(normed, tokens_.matrix, kCap);
   }
 
   std::shared_ptr<Runtime> runtime_;
   Format format_;
+  std::shared_ptr<KvPages> memory_;
+  Index page_count_ = 0;
   Program program_;
   std::mt19937 random_{1};
   Weights tokens_ = weights(kVocabulary, kWidth, 64), positions_ = weights(kPositions, kWidth, 64);

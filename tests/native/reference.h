@@ -45,11 +45,12 @@ inline Row normalize(Row row, const Floats& gain, const Floats& bias, bool centr
   return row;
 }
 
-inline Row rotate(Row row, const Floats& frequencies, Index position) {
+inline Row rotate(Row row, Index head_dim, const Floats& frequencies, Index position, double scale) {
   const size_t half = frequencies.size();
-  for (size_t head = 0; head < row.size(); head += 2 * half)
+  for (size_t head = 0; head < row.size(); head += head_dim)
     for (size_t i = 0; i < half; i++) {
-      const double angle = double(position) * frequencies[i], x = row[head + i], y = row[head + half + i];
+      const double angle = double(position) * frequencies[i], x = scale * row[head + i],
+                   y = scale * row[head + half + i];
       row[head + i] = x * std::cos(angle) - y * std::sin(angle);
       row[head + half + i] = y * std::cos(angle) + x * std::sin(angle);
     }

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "network.h"
 
@@ -40,13 +41,8 @@ std::vector<T> part(const std::vector<T>& values, Index first, Index last, Index
   return {values.begin() + first * width, values.begin() + last * width};
 }
 
-template <class T>
-void extend(std::vector<T>& values, const std::vector<T>& more) {
-  values.insert(values.end(), more.begin(), more.end());
-}
-
 // Feeds positions [first, last) of `tokens` as committed rows, and wants them all.
-Segment chain(const Pages& pages, const Indices& tokens, Index first, Index last) {
+Sequence chain(const Pages& pages, const Indices& tokens, Index first, Index last) {
   Indices want(last - first);
   std::iota(want.begin(), want.end(), 0);
   return {pages, part(tokens, first, last), last, {}, want};
@@ -68,22 +64,22 @@ void test_product(Report& report, const std::string& set, Format format, Index o
     for (Index i = 0; i < inputs; i += kGroup) in[row * inputs + i] = row % 2 ? 127 : -127;
     extend(expected, reference::linear({&in[row * inputs], &in[row * inputs] + inputs}, weights.stored, bias));
   }
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs, false);
+  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   report.expect(relative_error(all, expected) < (format == Format::kFixed16 ? 1e-4 : 1e-5),
                 "a product matches the reference");
 
   // These products round, so the order of the additions shows.
   for (float& value : in) value /= 3;
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs, false);
+  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   for (Index count = 1; count < rows; count += row_step) {
     Floats some(count * outputs);
-    weights.matrix->multiply(&in[(rows - count) * inputs], inputs, count, bias.data(), some.data(), outputs, false);
+    weights.matrix->multiply(&in[(rows - count) * inputs], inputs, count, bias.data(), some.data(), outputs);
     report.expect(same_bits(some, part(all, rows - count, rows, outputs)), "a product ignores the row count");
   }
 
   const Floats clean = part(all, 1, rows, outputs);
   in[inputs - 1] = NAN;
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs, false);
+  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   report.expect(std::all_of(all.begin(), all.begin() + outputs, [](float value) { return std::isnan(value); }) &&
                     same_bits(part(all, 1, rows, outputs), clean),
                 "a NaN fills its own row and no other");
@@ -104,7 +100,7 @@ void test_fixed_point_extremes(Report& report, const std::string& set) {
     for (float factor : {1.f, -1.f, 1e-25f, -1e35f}) {
       Floats in = shape;
       for (float& value : in) value *= factor;
-      matrix.multiply(in.data(), kInputs, 1, nullptr, out.data(), kSizes, false);
+      matrix.multiply(in.data(), kInputs, 1, nullptr, out.data(), kSizes);
       for (Index size = 0; size < kSizes; size++)
         report.expect(std::abs(out[size] / (large * factor * source[size * kInputs]) - 1) < 5e-4, "no sum overflows");
     }
@@ -117,7 +113,7 @@ void test_rescoring(Report& report, const std::string& set, Index outputs) {
   const Weights weights(std::make_shared<Runtime>(set, 2), Format::kInt8, outputs, kInputs, random);
   Floats in = random_values(random, kRows * kInputs, 64), exact(kRows * outputs), estimate(exact.size());
   in.back() = NAN;
-  weights.matrix->multiply(in.data(), kInputs, kRows, nullptr, exact.data(), outputs, false);
+  weights.matrix->multiply(in.data(), kInputs, kRows, nullptr, exact.data(), outputs);
   for (size_t i = 0; i < exact.size(); i++) estimate[i] = exact[i] + std::normal_distribution<float>()(random);
   estimate[outputs - 1] = 1e3;  // in a panel that is not full
   Floats out = estimate;
@@ -141,7 +137,11 @@ void test_tree(Report& report, Network& network, const Indices& tokens, const Fl
   constexpr Index kStem = kGroup - 3, kDepth = 6, kEnd = kStem + kDepth;
   Pages pages = network.new_pages();
   network.run({{pages, part(tokens, 0, kStem), kStem, {}, {}}});
-  pages[0] = pages[0]->clone();
+  const Pages stem = std::exchange(pages, network.new_pages());
+  for (Index group : {0, 1}) {
+    network.memory().copy_page(stem[group][0], pages[group][0]);
+    network.memory().drop(stem[group][0]);
+  }
   Indices parents;
   Floats branch;
   for (Index first = 0; first < kDepth; first += 3) {
@@ -154,9 +154,12 @@ void test_tree(Report& report, Network& network, const Indices& tokens, const Fl
   }
   report.expect(same_bits(branch, part(logits, kStem, kEnd, Network::kVocabulary)), "a branch equals its chain");
 
-  for (Index depth = 0; depth < kDepth; depth++) {
-    const Index to = kStem + depth, from = kStem + 2 * depth + 1;
-    pages[to / kGroup]->copy_slot(to % kGroup, *pages[from / kGroup], from % kGroup);
+  for (const Indices& table : pages) {
+    const auto address = [&](Index slot) { return table[slot / kGroup] * kGroup + slot % kGroup; };
+    Indices sources, targets;
+    for (Index depth = 0; depth < kDepth; depth++)
+      sources.push_back(address(kStem + 2 * depth + 1)), targets.push_back(address(kStem + depth));
+    network.memory().copy_slots(sources, targets);
   }
   const Floats next = network.run({chain(pages, tokens, kEnd, kEnd + 2)});
   report.expect(same_bits(next, part(logits, kEnd, kEnd + 2, Network::kVocabulary)),
@@ -179,7 +182,7 @@ void test_network(Report& report, const std::string& set, Format format) {
   const Indices other(tokens.rbegin(), tokens.rend());
   Floats chunked;
   for (Index first = 0, size = 1; first < kLength; first += size, size *= 2) {
-    const Segment unwanted{mate, part(other, 0, 2), 2, {}, {}};
+    const Sequence unwanted{mate, part(other, 0, 2), 2, {}, {}};
     extend(chunked, threaded.run({unwanted, chain(pages, tokens, first, std::min(first + size, kLength))}));
   }
   report.expect(same_bits(chunked, logits), "logits ignore chunks, batch mates and threads");

@@ -1,22 +1,15 @@
 """Bad arguments to the extension raise, where unchecked ones would read or write out of bounds."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from foredraft.backends.cpu._kernels import (
-    PAGE_SLOTS,
-    Activation,
-    Columns,
-    Format,
-    Matrix,
-    Program,
-    Runtime,
-    Segment,
-)
+from foredraft.backends import executor
+from foredraft.backends.cpu._kernels import PAGE_SLOTS, Activation, Columns, Format, KvPages, Matrix, Program, Runtime
 from foredraft.core import ROOT, Feed
-from tests.native.models import assert_same_bits, extend, load, score
+from tests.native.models import assert_same_bits, batch_of, extend, load, score
 from tests.support.checkpoints import write_checkpoint
 
 HUGE = 2**63 - 1
@@ -36,10 +29,15 @@ BAD_COLUMNS = [
 @pytest.fixture
 def parts():
     runtime = Runtime("portable", 2)
-    program = Program(runtime, 1, 1, WIDTH)
+    memory = KvPages(runtime)
+    for window in HUGE, 2:
+        memory.add_state(memory.add_group(window), 1, WIDTH)
+    for page, group in enumerate([0, 0, 1]):
+        memory.open(page, group)
+    program = Program(runtime, memory)
     program.add_buffer(WIDTH)
     table = Matrix(runtime, Format.f32, VOCAB, WIDTH)
-    return SimpleNamespace(runtime=runtime, program=program, table=table)
+    return SimpleNamespace(runtime=runtime, memory=memory, program=program, table=table)
 
 
 def assert_checked(function, *arguments):
@@ -54,30 +52,24 @@ def assert_checked(function, *arguments):
     function(*valid)
 
 
-def foreign_pages(runtime):
-    shapes = [(2, 1, WIDTH), (1, 2, WIDTH), (1, 1, WIDTH + 1)]
-    programs = [Program(Runtime("portable", 1), 1, 1, WIDTH), *(Program(runtime, *shape) for shape in shapes)]
-    return [program.new_page() for program in programs]
-
-
 def kernel_calls(runtime):
     def matrices(outputs):
         stranger = Matrix(Runtime("portable", 1), Format.f32, outputs, WIDTH)
         return [Matrix(runtime, Format.f32, outputs, WIDTH), Matrix(runtime, Format.f32, outputs, WIDTH + 1), stranger]
 
-    columns, layer, ones = [ROW, HALF, *BAD_COLUMNS], [0, 1, *OUTSIDE], [1.0] * WIDTH
+    columns, state, ones = [ROW, HALF, *BAD_COLUMNS], [0, 2, *OUTSIDE], [1.0] * WIDTH
     return {
         "add_buffer": [[1, 0, 2**24 + 1, *OUTSIDE]],
-        "embed_tokens": [matrices(VOCAB), columns],
-        "add_position_embedding": [matrices(VOCAB), columns],
+        "embed": [matrices(VOCAB), [False], columns],
         "normalize": [columns, columns, [ones, [], ones[:3], ones * 2], [[], ones[:4], ones * 2], [True], [1e-5]],
-        "linear": [columns, columns, [*matrices(WIDTH), matrices(VOCAB)[0]], [ones, ones[1:], ones * 2], [False]],
-        "rotate": [[ROW, *BAD_COLUMNS], [ones[:4], [], ones[:3], ones]],
-        "store_kv": [columns, columns, layer],
-        "attend": [columns, columns, layer, [0, -1], [1.0]],
-        "activate": [columns, columns, [Activation.relu], [False, True]],
+        "linear": [columns, columns, [*matrices(WIDTH), matrices(VOCAB)[0]], [ones, ones[1:], ones * 2]],
+        "rotate": [columns, columns, [WIDTH, 0, 2, 6, *OUTSIDE], [ones[:3], [], ones[:5]], [1.0]],
+        "store_kv": [columns, columns, state],
+        "attend": [columns, columns, state, [1.0]],
+        "activate": [columns, columns, [Activation.relu]],
+        "scale": [columns, columns, [ones, []], [1, 0, -1]],
         "keep_wanted": [[[0], [0, 1], *([bad] for bad in OUTSIDE)]],
-        "set_head": [columns, matrices(VOCAB)],
+        "set_head": [columns, matrices(VOCAB), [0.0]],
     }
 
 
@@ -86,11 +78,11 @@ KERNELS = list(kernel_calls(Runtime("portable", 1)))
 
 def test_constructors(parts):
     assert_checked(Runtime, ["portable", "", "sse9"], [1, 0, 1025, *OUTSIDE])
-    size, count = [1, 0, 2**24 + 1, *OUTSIDE], [1, 0, 4097, *OUTSIDE]
+    size = [1, 0, 2**24 + 1, *OUTSIDE]
     assert_checked(Matrix, [parts.runtime], [Format.int4], size, size)
-    assert_checked(Program, [parts.runtime], count, count, count)
+    assert_checked(KvPages, [parts.runtime])
+    assert_checked(Program, [parts.runtime], [parts.memory, KvPages(Runtime("portable", 1))])
     assert_checked(Columns, [0], [0], [1])
-    assert_checked(Segment, [[]], [[]], [0], [[]], [[]])
 
 
 def test_a_matrix_larger_than_the_address_space(parts):
@@ -102,7 +94,7 @@ def test_numbers_that_name_no_enum_member(parts):
     with pytest.raises(TypeError):
         Matrix(parts.runtime, 99, 1, 1)
     with pytest.raises(TypeError):
-        parts.program.activate(ROW, ROW, 99, False)
+        parts.program.activate(ROW, ROW, 99)
 
 
 @pytest.mark.parametrize("stored", [Format.f32, Format.int8, Format.int4, Format.fixed16])
@@ -118,9 +110,34 @@ def test_a_float_matrix_takes_only_its_own_format(parts):
         Matrix(parts.runtime, Format.bf16, 1, WIDTH).fill(0, Format.f32, np.ones((1, WIDTH), np.float32))
 
 
-def test_copy_slot(parts):
-    slot, page = [0, PAGE_SLOTS, *OUTSIDE], parts.program.new_page()
-    assert_checked(page.copy_slot, slot, [page.clone(), *foreign_pages(parts.runtime)], slot)
+def test_laying_out_pages(parts):
+    assert PAGE_SLOTS == executor.PAGE_SLOTS
+    memory, count = KvPages(parts.runtime), [1, 0, 4097, *OUTSIDE]
+    assert_checked(memory.add_group, [0, -1])
+    assert_checked(memory.add_state, [0, 1, *OUTSIDE], count, count)
+    assert_checked(memory.page_bytes, [0, 1, *OUTSIDE])
+    assert_checked(memory.open, [0, 2**24, *OUTSIDE], [0, 1, *OUTSIDE])
+    for late in lambda: memory.add_group(0), lambda: memory.add_state(0, 1, 1):  # open pages would be too small
+        with pytest.raises(ValueError):
+            late()
+
+
+def test_copying_and_dropping_pages(parts):
+    elsewhere = [2, 3, *OUTSIDE]  # another group's page, and none
+    assert_checked(parts.memory.copy_page, [0, *elsewhere], [1, *elsewhere])
+    slots = [[], [0, 1], [2 * PAGE_SLOTS], [3 * PAGE_SLOTS], *([bad] for bad in OUTSIDE)]
+    assert_checked(parts.memory.copy_slots, [[1], *slots], [[PAGE_SLOTS], [1], *slots])
+    assert_checked(parts.memory.drop, [1, 3, *OUTSIDE])
+    with pytest.raises(ValueError, match="no such page"):
+        parts.memory.copy_page(0, 1)
+
+
+@pytest.mark.parametrize("columns", [HALF, *BAD_COLUMNS])
+def test_a_gate_and_an_addend(parts, columns):
+    with pytest.raises(ValueError):
+        parts.program.activate(ROW, ROW, Activation.relu, columns)
+    with pytest.raises(ValueError):
+        parts.program.scale(ROW, ROW, [1.0], 1, columns)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -130,7 +147,7 @@ def test_kernel_calls(parts, kernel):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_nothing_follows_the_head(parts, kernel):
-    parts.program.set_head(ROW, parts.table)
+    parts.program.set_head(ROW, parts.table, 0)
     with pytest.raises(ValueError):
         getattr(parts.program, kernel)(*(options[0] for options in kernel_calls(parts.runtime)[kernel]))
 
@@ -138,7 +155,7 @@ def test_nothing_follows_the_head(parts, kernel):
 def test_a_coarse_head(parts):
     with pytest.raises(ValueError, match="head"):
         parts.program.set_coarse_head(parts.table)
-    parts.program.set_head(ROW, parts.table)
+    parts.program.set_head(ROW, parts.table, 0)
     shapes = [(VOCAB, WIDTH), (VOCAB - 1, WIDTH), (VOCAB + 1, WIDTH), (VOCAB, WIDTH - 1), (VOCAB, WIDTH + 1)]
     stranger = Matrix(Runtime("portable", 1), Format.int4, VOCAB, WIDTH)
     assert_checked(parts.program.set_coarse_head, [*(Matrix(parts.runtime, Format.int4, *s) for s in shapes), stranger])
@@ -146,53 +163,62 @@ def test_a_coarse_head(parts):
 
 def test_a_program_without_a_head(parts):
     with pytest.raises(ValueError, match="no head"):
-        parts.program.run([], np.empty((0, VOCAB), np.float32))
+        parts.program.run(batch_of([], [], 0, page_tables=[[], []]), np.empty((0, VOCAB), np.float32))
 
 
 @pytest.fixture
 def program(parts):
     program = parts.program
-    program.embed_tokens(parts.table, ROW)
-    program.add_position_embedding(parts.table, ROW)
-    program.store_kv(ROW, ROW, 0)
-    program.attend(ROW, ROW, 0, HUGE, 1.0)
-    program.set_head(ROW, parts.table)
+    program.embed(parts.table, False, ROW)
+    program.embed(parts.table, True, ROW)
+    for state in 0, 1:
+        program.store_kv(ROW, ROW, state)
+        program.attend(ROW, ROW, state, 1.0)
+    program.set_head(ROW, parts.table, 0)
     return program
 
 
-def test_segments(parts, program):
-    page = program.new_page()
-    assert_checked(
-        lambda *fields: program.run([Segment(*fields)], np.empty((2, VOCAB), np.float32)),
-        [[page], [], *([page, foreign] for foreign in foreign_pages(parts.runtime))],
-        [[0, 1, 2], [], [0] * 5, *([0, 1, bad] for bad in [VOCAB, 2**32, *OUTSIDE])],
-        [2, 0, VOCAB - 1, PAGE_SLOTS - 1, *OUTSIDE],  # the position table has VOCAB rows
-        [[ROOT, 0], [], [0, 0], [ROOT, 1], [ROOT, -2], [ROOT, HUGE], [ROOT] * PAGE_SLOTS],
-        [[0, 2], [0], [0, 1, 2], [1, 1], [2, 0], [0, 3], [-1, 0], [0, HUGE]],
-    )
+BATCH = {
+    "tokens": [[0, 1, 2], [], [0] * 5, *([0, 1, bad] for bad in [VOCAB, 2**32, *OUTSIDE])],
+    "want": [[0, 2], [0], [0, 1, 2], [1, 1], [2, 0], [0, 3], [-1, 0], [0, HUGE]],
+    "row_starts": [[0, 3], [], [0], [1, 3], [0, 2], [0, 4], [0, 3, 3], *([0, bad] for bad in OUTSIDE)],
+    # The position table has VOCAB rows.
+    "lengths": [[2], [], [2, 2], *([bad] for bad in [0, VOCAB - 1, PAGE_SLOTS - 1, *OUTSIDE])],
+    "parents": [[ROOT, 0], [], [0, 0], [ROOT, 1], [ROOT, -2], [ROOT, HUGE], [ROOT] * PAGE_SLOTS],
+    "parent_starts": [[0, 2], [0, 1], [0, 3], [-1, 2], [0, HUGE]],
+    "page_tables": [[[0], [2]], [[0]], [[2], [0]], [[0], [2], [2]], *([[0], [bad]] for bad in [3, *OUTSIDE])],
+    "page_starts": [[0, 1], [0, 0], [0, 2], [1, 1], [0, HUGE]],
+}
 
 
-def test_none_in_place_of_a_page_or_a_segment(program):
-    logits = np.empty((0, VOCAB), np.float32)
-    with pytest.raises((TypeError, ValueError)):
-        program.run([Segment([None], [0], 1, [], [])], logits)
-    with pytest.raises(TypeError):
-        program.run([None], logits)
+def batch(**changes):
+    return batch_of(length=0, **{name: options[0] for name, options in BATCH.items()} | changes)
+
+
+@pytest.mark.parametrize("name", BATCH)
+def test_each_array_of_a_batch(program, name):
+    logits = np.empty((2, VOCAB), np.float32)
+    program.run(batch(), logits)
+    for invalid in BATCH[name][1:]:
+        with pytest.raises(ValueError):
+            program.run(batch(**{name: invalid}), logits)
+    for other in None, [0], np.zeros(2, np.int32), np.zeros(4, np.int64)[::2]:
+        with pytest.raises(TypeError):
+            program.run(dataclasses.replace(batch(), **{name: other}), logits)
 
 
 def test_too_many_rows(program):
-    segment = Segment([program.new_page()], [0] * 4, 4, [], [])
     with pytest.raises(ValueError, match="too many rows"):
-        program.run([segment] * (2**14 + 1), np.empty((0, VOCAB), np.float32))
+        program.run(batch(tokens=[0] * (2**16 + 1)), np.empty((0, VOCAB), np.float32))
 
 
 def test_logits_must_be_writable_in_place(program):
-    segments = [Segment([program.new_page()], [0], 1, [], [0])]
-    assert_checked(program.run, [segments], [np.empty((rows, VOCAB), np.float32) for rows in (1, 0, 2)])
+    one_row = batch(want=[0])
+    assert_checked(lambda out: program.run(one_row, out), [np.empty((rows, VOCAB), np.float32) for rows in (1, 0, 2)])
     read_only = np.frombuffer(bytes(4 * VOCAB), np.float32).reshape(1, VOCAB)
     for logits in (read_only, np.empty((1, VOCAB), np.float16), np.empty((1, 2 * VOCAB), np.float32)[:, ::2]):
         with pytest.raises(TypeError):
-            program.run(segments, logits)
+            program.run(one_row, logits)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from foredraft.backends.cpu._kernels import Format, Runtime, instruction_sets
 from foredraft.checkpoint import open_checkpoint
 from tests.native.conformance import CacheWalk
 from tests.native.models import assert_same_bits, extend, load, mean_kl, product, random_tokens, score
-from tests.native.test_logits import reference_logits
+from tests.native.oracle import oracle_logits
 from tests.support.checkpoints import write_checkpoint
 
 TOKENS = random_tokens(40)
@@ -40,7 +40,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def references(folder):
-    return reference_logits(folder, TOKENS), reference_logits(folder, TOKENS, torch.bfloat16)
+    return oracle_logits(folder, TOKENS), oracle_logits(folder, TOKENS, torch.bfloat16)
 
 
 @where_it_is_used
@@ -80,7 +80,7 @@ def test_the_dtype_argument_keeps_floating_point(folder, instruction_set, monkey
 
 @where_it_is_used
 @pytest.mark.parametrize(
-    ("dtype", "width"), [("bf16", 128), ("bf16", 513), ("f32", 512)], ids=["narrow", "much padding", "32 bits"]
+    ("dtype", "width"), [("bf16", 128), ("bf16", 516), ("f32", 512)], ids=["narrow", "much padding", "32 bits"]
 )
 def test_other_matrices_stay_in_floating_point(tmp_path, instruction_set, dtype, width):
     write_checkpoint(tmp_path, dtype=dtype, hidden_size=width, num_hidden_layers=1, head_dim=16)

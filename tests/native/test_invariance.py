@@ -193,4 +193,4 @@ def test_random_use_equals_recomputation(tmp_path, instruction_set, number_forma
     write_checkpoint(tmp_path, family, dtype=dtype, **(ODD_GPT2 if family == "gpt2" else ODD | WINDOWS))
     model = load(tmp_path, weights, instruction_set=instruction_set)
     walks = settings(max_examples=4, stateful_step_count=30)
-    run_state_machine_as_test(partial(CacheWalk, model, assert_same_bits), settings=walks)
+    run_state_machine_as_test(partial(CacheWalk, model, assert_same_bits, rewinds=family == "gpt2"), settings=walks)

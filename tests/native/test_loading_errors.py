@@ -6,7 +6,8 @@ import pytest
 from foredraft import machine
 from foredraft.backends.cpu import CpuBackend
 from foredraft.backends.cpu._kernels import instruction_sets
-from foredraft.checkpoint import Checkpoint, open_checkpoint
+from foredraft.checkpoint import open_checkpoint
+from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.errors import ModelError, RequestError
 from tests.native.models import edit_config, load, read_tensors, score, write_tensors
 from tests.support.checkpoints import write_checkpoint
@@ -25,7 +26,7 @@ def refusal(folder, weights="original"):
 
 
 def forbid_weights(monkeypatch):
-    monkeypatch.setattr(Checkpoint, "weights", lambda self: pytest.fail("the weights were fetched"))
+    monkeypatch.setattr(FolderCheckpoint, "weights", lambda self: pytest.fail("the weights were fetched"))
 
 
 @pytest.mark.parametrize(
@@ -36,13 +37,20 @@ def forbid_weights(monkeypatch):
         ("llama", {"hidden_act": "relu2"}, "'relu2' activation is not supported"),
         ("gpt2", {"activation_function": "quick_gelu"}, "'quick_gelu' activation is not supported"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention is not supported"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn' rope scaling is not supported"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": "4"}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' rope"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rope"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "separate rope"),
-        ("llama", {"partial_rotary_factor": 0.5}, "only part of each head"),
-        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "only part of each head"),
-        ("llama", {"head_dim": 15}, "only part of each head"),
+        ("llama", {"partial_rotary_factor": 1.5}, "at most 1"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "rotating 3 dimensions"),
+        ("llama", {"head_dim": 15}, "rotating 15 dimensions"),
+        ("llama", {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ("llama", {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, "with experts"),
+        ("llama", {"model_type": "gemma4_text", "enable_moe_block": True}, "with experts"),
+        ("llama", {"model_type": "gemma4_text", "rope_parameters": None, "num_kv_shared_layers": 1}, "shared_layers"),
+        ("llama", {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "causal attention"),
+        ("llama", {"model_type": "gemma3_text"}, "rope_parameters"),
+        ("smollm3", {"no_rope_layers": [1]}, "each of the 2 layers"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ("llama", {"rope_theta": 0}, "rope_theta"),
@@ -154,7 +162,7 @@ def test_the_most_exact_format_that_fits_is_suggested(tmp_path, monkeypatch):
 
 
 def test_weights_that_are_wider_than_the_config_says_are_checked_again(tmp_path, monkeypatch):
-    edit_config(write_checkpoint(tmp_path, dtype="f32"), torch_dtype="bfloat16")
+    edit_config(write_checkpoint(tmp_path, dtype="f32"), dtype="bfloat16")
     leave_room_for(monkeypatch, tmp_path, "original")
     assert "of memory" in refusal(tmp_path)
 

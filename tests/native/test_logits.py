@@ -5,28 +5,39 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from foredraft.backends import reference
 from foredraft.backends.cpu._kernels import instruction_sets
+from foredraft.checkpoint import open_checkpoint
 from tests.native.models import (
     ODD,
     ODD_GPT2,
     edit_config,
     load,
     mean_kl,
-    random_tokens,
     read_tensors,
     score,
     write_tensors,
 )
+from tests.native.oracle import TOKENS, assert_close, oracle_logits
 from tests.support.checkpoints import FAMILIES, write_checkpoint, write_safetensors
 
-# Logits spread by about 2.5, and the 16-bit KV cache moves them by 1e-4 (root mean square). The least fault that this
-# must catch, one GELU in place of the other, moves them by 6e-4.
-TYPICAL_ERROR, LARGEST_ERROR = 2.5e-4, 2.5e-3
-TOKENS = random_tokens(70)
-
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ROPES = {
+    "old theta": {"rope_theta": 500},
+    "old linear": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "old llama3": {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "empty scaling": {"rope_scaling": {}, "rope_parameters": {"rope_theta": 50.0}},
+    "two trained lengths": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "original_max_position_embeddings": 16},
+    "yarn": {"rope_scaling": YARN},
+    "yarn untruncated": {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8.0}},
+    "yarn with an implied factor": {"rope_parameters": YARN | {"factor": None}},
+    "yarn with no trained length": {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+    "ignored partial factor": {"partial_rotary_factor": 0.5},
+    "proportional": {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0}},
+}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9, "num_hidden_layers": 3}
 LAYER_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
 VARIANTS = {
@@ -40,11 +51,8 @@ VARIANTS = {
     "epsilon": ("qwen3", {"rms_norm_eps": 0.1}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "sharded": ("llama", {"shards": 3}),
-    "old theta": ("llama", {"rope_theta": 500}),
     "new theta": ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}),
-    "old linear": ("llama", {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}}),
     "new linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}}),
-    "old llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
     "new llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
     **{f"window of {size}": ("mistral", {"sliding_window": size}) for size in (1, 9, 32, 33, 1000)},
     "mistral layer types": ("mistral", WINDOW | {"layer_types": LAYER_TYPES, "head_dim": 16}),
@@ -72,25 +80,17 @@ VARIANTS = {
 }
 
 
-def reference_logits(name, tokens, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0].float().numpy()
-
-
 def assert_matches(folder):
-    expected = reference_logits(folder, TOKENS)
+    expected = oracle_logits(folder, TOKENS)
+    np.testing.assert_allclose(score(reference.load(open_checkpoint(folder)), TOKENS), expected, atol=2e-4)
     for name in instruction_sets():
-        logits = score(load(folder, instruction_set=name), TOKENS)
-        assert (logits.shape, logits.dtype) == (expected.shape, np.float32)
-        assert np.abs(logits - expected).max() < LARGEST_ERROR, name
-        assert np.sqrt(np.mean((logits - expected) ** 2)) < TYPICAL_ERROR, name
+        assert_close(score(load(folder, instruction_set=name), TOKENS), expected)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_at_odd_sizes(tmp_path, family, dtype):
-    sizes = ODD_GPT2 if family == "gpt2" else ODD | {"hidden_size": 78}  # transformers wants a multiple of the heads
+    sizes = ODD_GPT2 if family == "gpt2" else ODD
     assert_matches(write_checkpoint(tmp_path, family, dtype=dtype, **sizes))
 
 
@@ -99,11 +99,31 @@ def test_config_variants(tmp_path, family, options):
     assert_matches(write_checkpoint(tmp_path, family, **options))
 
 
+@pytest.mark.parametrize("settings", ROPES.values(), ids=ROPES)
+def test_rope_settings(tmp_path, settings):
+    assert_matches(edit_config(write_checkpoint(tmp_path), **{"rope_parameters": None} | settings))
+
+
+def test_a_scaled_rope_turns_part_of_each_head_as_it_does_in_phi(tmp_path):
+    """transformers' Llama fails on this config, so the oracle is its Phi-3, with the same weights and frequencies."""
+    partial = {"partial_rotary_factor": 0.5, "rope_theta": 100.0}
+    llama = write_checkpoint(tmp_path / "llama", rope_parameters=partial | {"rope_type": "linear", "factor": 3.0})
+    tables = {"short_factor": [3.0] * 4, "long_factor": [3.0] * 4, "attention_factor": 1.0}
+    phi = write_checkpoint(tmp_path / "phi", "phi3", rope_parameters=partial | {"rope_type": "longrope"} | tables)
+    tensors = read_tensors(llama)
+    for layer in "model.layers.0", "model.layers.1":
+        for fused, parts in {"self_attn.qkv": "qkv", "mlp.gate_up": ("gate", "up")}.items():
+            names = [f"{layer}.{fused.partition('.')[0]}.{part}_proj.weight" for part in parts]
+            tensors[f"{layer}.{fused}_proj.weight"] = np.concatenate([tensors.pop(name) for name in names])
+    write_tensors(phi, tensors)
+    assert_close(score(load(llama), TOKENS), oracle_logits(phi, TOKENS))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
     write_checkpoint(tmp_path, family, **({"head_dim": 128} if family == "qwen3" else {}))
-    optional = ["rope_theta", "rms_norm_eps", "hidden_act", "tie_word_embeddings", "head_dim", "sliding_window"]
-    assert_matches(edit_config(tmp_path, drop=[*optional, "layer_norm_epsilon", "activation_function", "torch_dtype"]))
+    optional = ["rope_parameters", "rms_norm_eps", "hidden_act", "tie_word_embeddings", "head_dim", "sliding_window"]
+    assert_matches(edit_config(tmp_path, drop=[*optional, "layer_norm_epsilon", "activation_function", "dtype"]))
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -153,11 +173,15 @@ TEXT = (
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "int8_kl", "int4_kl"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 0.01, 0.35), ("openai-community/gpt2", 0.08, 0.2)],
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 0.01, 0.35),
+        ("ibm-granite/granite-4.0-350m", 0.02, 0.6),
+        ("openai-community/gpt2", 0.08, 0.2),
+    ],
 )
 def test_real_models(name, int8_kl, int4_kl):
     tokens = AutoTokenizer.from_pretrained(name)(TEXT).input_ids
-    expected = reference_logits(name, tokens)
+    expected = oracle_logits(name, tokens)
     floats = score(load(name, float32=True), tokens)
     int8, int4 = (score(load(name, weights), tokens) for weights in ("int8", "int4"))
     np.testing.assert_allclose(floats, expected, rtol=0, atol=0.01)
@@ -169,7 +193,7 @@ def test_real_models(name, int8_kl, int4_kl):
 def test_a_real_model_by_default_is_far_nearer_float32_than_bf16_is():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = AutoTokenizer.from_pretrained(name)(TEXT).input_ids
-    expected, bf16 = reference_logits(name, tokens), reference_logits(name, tokens, torch.bfloat16)
+    expected, bf16 = oracle_logits(name, tokens), oracle_logits(name, tokens, torch.bfloat16)
     ours = score(load(name), tokens)  # in fixed point on x86, which rounds differently on each instruction set
     assert np.abs(ours - expected).max() < np.abs(bf16 - expected).max() / 25
     assert mean_kl(expected, ours) < mean_kl(expected, bf16) / 1000

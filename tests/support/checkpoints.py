@@ -1,10 +1,14 @@
-"""Tiny random checkpoints, written without torch, that both Foredraft and transformers load."""
+"""Tiny random checkpoints, as transformers writes them."""
 
 import json
 import zlib
 from pathlib import Path
 
 import numpy as np
+import torch
+import transformers
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
@@ -23,14 +27,24 @@ _MERGES = {
     "other": "t+h th+e Ġ+the e+l el+l H+ell Hell+o w+o r+l wo+rl worl+d n+d a+nd n+g i+ng s+t t+o o+f t+e t+i "
     "n+t h+a s+e v+e c+o m+e d+e h+i r+i r+o n+e e+a r+a c+e l+i c+h b+e m+a s+i Ġ+Ġ",
 }
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_GPT2_SIZES = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
 }
-_TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_FAMILY_SIZES = {
+    "gpt2": _GPT2_SIZES,
+    "mistral": _SIZES | {"sliding_window": None},
+    "qwen3": _SIZES | {"head_dim": 32},
+}
+# A tied model predicts its own input for ever unless the layers drown the embedding, so the MLPs are loud.
+_GAINS = {"o_proj": 0.7, "attn.c_proj": 0.7, "down_proj": 3.0, "mlp.c_proj": 3.0}
 
 
 def write_checkpoint(
@@ -56,44 +70,67 @@ def write_checkpoint(
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     vocab = _write_tokenizer(folder, tokenizer, CHAT_TEMPLATE if chat_template is True else chat_template)
-    config = {
-        "architectures": [_ARCHITECTURES[family]],
-        "model_type": family,
-        "vocab_size": TOKENIZER_SIZE,
-        "bos_token_id": vocab[BOS],
-        "eos_token_id": vocab[EOS],
-        "torch_dtype": _TORCH_DTYPES[dtype],
-        **_default_sizes(family, config_overrides),
-        **config_overrides,
-    }
-    _write_json(folder / "config.json", config)
+    tokens = {"bos_token_id": vocab[BOS], "eos_token_id": vocab[EOS]}
+    settings = config_overrides if "text_config" in config_overrides else tiny(family) | tokens | config_overrides
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(settings)))  # it edits what it is given
+    model = model_class(config).from_config(config)
+    _randomise(model, seed, perturb)
+    _save(model.to(_DTYPES[dtype]), folder, shards)
+    (folder / "generation_config.json").unlink()
     if generation_config is not None:
         _write_json(folder / "generation_config.json", generation_config)
-    tensors = _RandomTensors(seed, perturb)
-    (_add_gpt2 if family == "gpt2" else _add_llama_like)(tensors, config)
-    _write_weights(folder, tensors, dtype, shards)
     return folder
 
 
+def tiny(family):
+    """The settings that make a family's model small."""
+    return {"vocab_size": TOKENIZER_SIZE, "pad_token_id": None} | _FAMILY_SIZES.get(family, _SIZES)
+
+
+def model_class(config):
+    multimodal = hasattr(config, "text_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
 def write_safetensors(path, tensors, dtype="f32"):
-    """Write arrays to one file, storing the floating-point ones as `dtype`. Unlike safetensors.numpy, it knows bf16."""
-    header, chunks, offset = {"__metadata__": {"format": "pt"}}, [], 0
-    for name, array in tensors.items():
-        stored_as, data = _encode(np.asarray(array), dtype)
-        header[name] = {"dtype": stored_as, "shape": np.shape(array), "data_offsets": [offset, offset + len(data)]}
-        chunks.append(data)
-        offset += len(data)
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    Path(path).write_bytes(b"".join([len(text).to_bytes(8, "little"), text, *chunks]))
+    """Write arrays to one file, storing the floating-point ones as `dtype`."""
+    stored = {name: torch.from_numpy(np.array(array, order="C")) for name, array in tensors.items()}
+    stored = {name: t.to(_DTYPES[dtype]) if t.is_floating_point() else t for name, t in stored.items()}
+    save_file(stored, path, {"format": "pt"})
 
 
-def _encode(array, dtype):
-    if array.dtype.kind != "f":
-        return "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}", array.tobytes()
-    if dtype == "bf16":
-        return "BF16", ((array.astype(np.float32).view(np.uint32) + 0x8000) >> 16).astype(np.uint16).tobytes()
-    return dtype.upper(), array.astype(_TORCH_DTYPES[dtype]).tobytes()
+def _randomise(model, seed, perturb):
+    """Disturb every tensor, norms and biases too. Each is seeded by its name, so one size changes no other tensor."""
+    done = set()
+    for name, tensor in model.state_dict().items():
+        if tensor.data_ptr() in done or not tensor.is_floating_point() or not tensor.ndim:
+            continue
+        done.add(tensor.data_ptr())
+        module = model.get_submodule(name.rpartition(".")[0])
+        if tensor.ndim == 1:  # a gain starts from one, or from zero if one is added to it
+            mean, std = (0.0, 0.1) if name.endswith("bias") else (round(float(tensor.mean())), 0.2)
+        elif isinstance(module, torch.nn.Embedding) or name == "lm_head.weight":
+            mean, std = 0.0, LOGIT_STD / tensor.shape[1] ** 0.5
+        else:
+            gain = next((gain for ending, gain in _GAINS.items() if name.endswith(f"{ending}.weight")), 1.0)
+            mean, std = 0.0, gain / tensor.shape[0 if isinstance(module, transformers.Conv1D) else 1] ** 0.5
+        own, noise = (
+            np.random.default_rng([seed, zlib.crc32(name.encode()), stream]).standard_normal(tensor.shape, np.float32)
+            for stream in (1, 2)
+        )
+        tensor.copy_(torch.from_numpy(mean + std * (own + perturb * noise)))
+
+
+def _save(model, folder, shards):
+    tensors = model.state_dict()
+    size = sum(tensor.nbytes for tensor in tensors.values()) // shards
+    while len(split_torch_state_dict_into_shards(tensors, max_shard_size=size).filename_to_tensors) > shards:
+        size += size // 20
+    bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder, max_shard_size=size)
+    if bars:
+        transformers.logging.enable_progress_bar()
 
 
 def _write_json(path, value):
@@ -115,117 +152,3 @@ def _write_tokenizer(folder, kind, chat_template):
         settings["chat_template"] = chat_template
     _write_json(folder / "tokenizer_config.json", settings)
     return vocab
-
-
-def _default_sizes(family, overrides):
-    if family == "gpt2":
-        return {
-            "n_embd": 64,
-            "n_layer": 2,
-            "n_head": 4,
-            "n_positions": 256,
-            "layer_norm_epsilon": 1e-5,
-            "activation_function": "gelu_new",
-        }
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": False,
-    }
-    if "rope_parameters" not in overrides:
-        sizes["rope_theta"] = 10000.0
-    return sizes | {"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}.get(family, {})
-
-
-class _RandomTensors(dict):
-    """Each tensor is seeded by its name, so that changing one size leaves the other tensors alone."""
-
-    def __init__(self, seed, perturb):
-        super().__init__()
-        self.seed, self.perturb = seed, perturb
-
-    def normal(self, name, shape, std, mean=0.0):
-        own, noise = (
-            np.random.default_rng([self.seed, zlib.crc32(name.encode()), stream]).standard_normal(shape, np.float32)
-            for stream in (1, 2)
-        )
-        self[name] = (mean + std * (own + self.perturb * noise)).astype(np.float32)
-
-    def linear(self, name, inputs, outputs, *, bias, gain=1.0, conv1d=False):
-        self.normal(f"{name}.weight", (inputs, outputs) if conv1d else (outputs, inputs), gain / inputs**0.5)
-        if bias:
-            self.normal(f"{name}.bias", outputs, 0.1)
-
-    def norm(self, name, size, *, bias=False):
-        self.normal(f"{name}.weight", size, 0.2, mean=1.0)
-        if bias:
-            self.normal(f"{name}.bias", size, 0.1)
-
-    def vocabulary(self, name, config, hidden):
-        self.normal(f"{name}.weight", (config["vocab_size"], hidden), LOGIT_STD / hidden**0.5)
-
-
-# A tied model predicts its own input for ever unless the layers drown the embedding, so the MLPs are loud.
-_MLP_GAIN = 3.0
-
-
-def _add_llama_like(tensors, config):
-    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or hidden // heads
-    kv_width = (config["num_key_value_heads"] or heads) * head_dim
-    output_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
-    mlp_bias = family == "llama" and config.get("mlp_bias", False)
-    tensors.vocabulary("model.embed_tokens", config, hidden)
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        tensors.norm(f"{layer}.input_layernorm", hidden)
-        for part, width in (("q", heads * head_dim), ("k", kv_width), ("v", kv_width)):
-            tensors.linear(f"{layer}.self_attn.{part}_proj", hidden, width, bias=output_bias or family == "qwen2")
-        if family == "qwen3":
-            tensors.norm(f"{layer}.self_attn.q_norm", head_dim)
-            tensors.norm(f"{layer}.self_attn.k_norm", head_dim)
-        tensors.linear(f"{layer}.self_attn.o_proj", heads * head_dim, hidden, bias=output_bias, gain=0.7)
-        tensors.norm(f"{layer}.post_attention_layernorm", hidden)
-        tensors.linear(f"{layer}.mlp.gate_proj", hidden, inner, bias=mlp_bias)
-        tensors.linear(f"{layer}.mlp.up_proj", hidden, inner, bias=mlp_bias)
-        tensors.linear(f"{layer}.mlp.down_proj", inner, hidden, bias=mlp_bias, gain=_MLP_GAIN)
-    tensors.norm("model.norm", hidden)
-    if not config["tie_word_embeddings"]:
-        tensors.vocabulary("lm_head", config, hidden)
-
-
-def _add_gpt2(tensors, config):
-    hidden = config["n_embd"]
-    inner = config.get("n_inner") or 4 * hidden
-    tensors.vocabulary("transformer.wte", config, hidden)
-    tensors.normal("transformer.wpe.weight", (config["n_positions"], hidden), LOGIT_STD / hidden**0.5)
-    for index in range(config["n_layer"]):
-        layer = f"transformer.h.{index}"
-        tensors.norm(f"{layer}.ln_1", hidden, bias=True)
-        tensors.linear(f"{layer}.attn.c_attn", hidden, 3 * hidden, bias=True, conv1d=True)
-        tensors.linear(f"{layer}.attn.c_proj", hidden, hidden, bias=True, conv1d=True, gain=0.7)
-        tensors.norm(f"{layer}.ln_2", hidden, bias=True)
-        tensors.linear(f"{layer}.mlp.c_fc", hidden, inner, bias=True, conv1d=True)
-        tensors.linear(f"{layer}.mlp.c_proj", inner, hidden, bias=True, conv1d=True, gain=_MLP_GAIN)
-    tensors.norm("transformer.ln_f", hidden, bias=True)
-    if not config.get("tie_word_embeddings", True):
-        tensors.vocabulary("lm_head", config, hidden)
-
-
-def _write_weights(folder, tensors, dtype, shards):
-    if shards == 1:
-        write_safetensors(folder / "model.safetensors", tensors, dtype)
-        return
-    weight_map = {}
-    for shard in range(shards):
-        file, names = f"model-{shard + 1:05}-of-{shards:05}.safetensors", list(tensors)[shard::shards]
-        write_safetensors(folder / file, {name: tensors[name] for name in names}, dtype)
-        weight_map |= dict.fromkeys(names, file)
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})

@@ -150,6 +150,12 @@ class ScriptedCache:
         self.tokens += self.branches[path[-1]][1] if path else ()
         self.branches = []
 
+    def mark(self, length):
+        pass
+
+    def resumable(self, length):
+        return length
+
     def fork(self, length):
         assert self in self.model.meter.caches and length <= self.length
         return ScriptedCache(self.model, self.tokens[:length])

@@ -50,7 +50,7 @@ def edited(saved, tmp_path):
     ("family", "free", "arguments", "target", "draft"),
     [
         ("llama", None, {}, None, None),
-        ("phi3", None, {}, "cpu", None),
+        ("gemma2", None, {}, "cpu", None),
         ("llama", None, {"backend": "transformers"}, "cpu", None),
         ("llama", None, {"dtype": "bfloat16"}, "cpu", None),
         ("llama", None, {"compile_draft": True}, None, "cpu"),
@@ -61,7 +61,7 @@ def edited(saved, tmp_path):
         ("llama", 10**10, {"draft": "self"}, None, None),
         ("llama", 10**10, {"backend": "native"}, None, None),
         ("llama", 10**6, {}, None, None),
-        ("phi3", 10**6, {}, "cpu", None),
+        ("gemma2", 10**6, {}, "cpu", None),
     ],
 )
 def test_where_a_target_and_its_draft_go(saved, gpu, monkeypatch, family, free, arguments, target, draft):
@@ -80,6 +80,19 @@ def test_it_says_which_backend_it_chose(tmp_path, caplog, settings, backend):
     caplog.set_level(logging.INFO, "foredraft")
     LLM(write_checkpoint(tmp_path, **settings)).close()
     assert f"Running on the {backend} backend" in caplog.text
+
+
+@pytest.mark.parametrize("role", ["model", "draft"])
+def test_falling_to_transformers_is_a_warning_with_its_cause(saved, caplog, role):
+    LLM(**{"model": saved("llama"), role: saved("gemma2")}).close()
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith(f"{saved('gemma2')} runs on transformers, which is slower")
+    assert "'gemma2' architecture" in warning
+
+
+def test_asking_for_transformers_needs_no_warning(saved, caplog):
+    LLM(saved("gemma2"), backend="transformers").close()
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("trouble", ["busy", "broken install"])
@@ -134,10 +147,10 @@ def test_a_gpu_driver_is_found_without_torch(tmp_path, monkeypatch):
         ("llama", {"device": "tpu"}, "cuda:N"),
         ("llama", {"tensor_parallel": 2}, "torchrun --nproc-per-node 2"),
         ("llama", {"tensor_parallel": 0}, "at least 1"),
-        ("phi3", {"weights": "int8"}, "to use transformers, drop weights 'int8'"),
-        ("phi3", {"draft": "self"}, "to use transformers, drop draft 'self'"),
-        ("phi3", {"backend": "native"}, "'phi3' architecture is not supported by the native backend"),
-        ("phi3", {"max_context": 129}, "at most 128"),
+        ("gemma2", {"weights": "int8"}, "to use transformers, drop weights 'int8'"),
+        ("gemma2", {"draft": "self"}, "to use transformers, drop draft 'self'"),
+        ("gemma2", {"backend": "native"}, "'gemma2' architecture is not supported by the native backend"),
+        ("gemma2", {"max_context": 129}, "at most 128"),
     ],
 )
 def test_arguments_that_cannot_be_met_fail_before_any_weights_are_read(saved, monkeypatch, family, arguments, phrase):
@@ -146,7 +159,7 @@ def test_arguments_that_cannot_be_met_fail_before_any_weights_are_read(saved, mo
         LLM(saved(family), **arguments)
 
 
-@pytest.mark.parametrize(("family", "arguments"), [("phi3", {}), ("llama", {"backend": "transformers"})])
+@pytest.mark.parametrize(("family", "arguments"), [("gemma2", {}), ("llama", {"backend": "transformers"})])
 def test_without_the_extra_it_says_how_to_install_it(saved, monkeypatch, family, arguments):
     folder = saved(family)
     monkeypatch.setitem(sys.modules, "transformers", None)
@@ -159,19 +172,19 @@ def test_without_the_extra_it_says_how_to_install_it(saved, monkeypatch, family,
     [
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "does not know the 'homemade'"),
         ({"model_type": "t5"}, "not a causal language model"),
-        ({"architectures": ["Phi3ForSequenceClassification"]}, "not a causal language model"),
+        ({"architectures": ["Gemma2ForSequenceClassification"]}, "not a causal language model"),
         ({"is_causal": False}, "is_causal"),
         ({"attn_implementation": "someone/kernel"}, "runs no code"),
         ({"_attn_implementation_internal": "someone/kernel"}, "runs no code"),
         ({"num_hidden_layers": 10**9}, "at most 4096"),
-        ({"num_hidden_layers": 3}, "the weights have no model.layers.2"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "the weights have no model.layers.2"),
         ({"intermediate_size": 50}, "of the right shape"),
         ({"hidden_size": "wide"}, "transformers cannot load it"),
         ({"vocab_size": 10**12}, "of memory"),
     ],
 )
 def test_a_checkpoint_that_cannot_run_is_one_line(edited, capfd, changes, phrase):
-    folder = edited("phi3", **changes)
+    folder = edited("gemma2", **changes)
     capfd.readouterr()
     with refused(phrase):
         LLM(folder, device="cpu")
@@ -228,5 +241,5 @@ def test_running_out_of_memory_while_a_model_is_tried_is_one_line(built, tokeniz
 
 def test_loading_leaves_the_librarys_logging_as_it_was(saved):
     before = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
-    LLM(saved("phi3"), device="cpu").close()
+    LLM(saved("gemma2"), device="cpu").close()
     assert (transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()) == before

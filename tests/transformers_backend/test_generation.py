@@ -60,7 +60,7 @@ def test_a_batch_and_a_reused_prefix_equal_cold_solo_runs(built, tokenizer, fami
 
 
 @pytest.mark.parametrize(
-    ("target", "draft", "drafts_on"), [("llama", "phi3", "transformers"), ("phi3", "llama", "native")]
+    ("target", "draft", "drafts_on"), [("llama", "gemma2", "transformers"), ("gemma2", "llama", "native")]
 )
 def test_target_and_draft_may_be_on_different_backends(built, saved, caplog, target, draft, drafts_on):
     caplog.set_level(logging.INFO, "foredraft")
@@ -73,7 +73,7 @@ def test_target_and_draft_may_be_on_different_backends(built, saved, caplog, tar
 @pytest.mark.parametrize("verifier", ["coupled", "rejection", "block"])
 @pytest.mark.parametrize("draft_weights", ["original", "int8"], ids=["draft beside it", "native draft"])
 def test_logits_on_a_device_give_the_text_that_they_do_on_the_host(saved, device, monkeypatch, verifier, draft_weights):
-    family = "phi3" if draft_weights == "original" else "llama"
+    family = "gemma2" if draft_weights == "original" else "llama"
     arguments = {"draft": saved(family, noise=0.1), "draft_weights": draft_weights, "verifier": verifier}
     options = {"seed": 1, "max_tokens": 12, "min_tokens": 12, "logprobs": 2, "prompt_logprobs": 1, "lookahead": 3}
     variants = [{}, {"top_p": 0.8, "repetition_penalty": 1.3}, {"top_k": 5, "logit_bias": {7: 2}}, {"regex": "[a-z]+"}]
@@ -92,15 +92,15 @@ def test_logits_on_a_device_give_the_text_that_they_do_on_the_host(saved, device
 
 def test_a_draft_on_a_device_may_have_another_tokenizer(built, saved, device, tmp_path):
     draft = write_checkpoint(tmp_path, tokenizer="other", hidden_act="tanh")  # which the native backend lacks
-    with LLM(saved("phi3"), draft=draft, device=device, lookahead=2) as llm:
+    with LLM(saved("gemma2"), draft=draft, device=device, lookahead=2) as llm:
         result = llm.generate(PROMPT, **GREEDY)
-    assert result.token_ids == generated(built("phi3"), PROMPT, COUNT) and result.stats.drafted > 0
+    assert result.token_ids == generated(built("gemma2"), PROMPT, COUNT) and result.stats.drafted > 0
 
 
 def test_a_compiled_draft_guesses_as_a_plain_one_does(saved, quick_compile, device):
     results = []
     for compile_draft in True, False:
-        with LLM(saved("phi3"), draft=saved("phi3", noise=0.1), compile_draft=compile_draft, device=device) as llm:
+        with LLM(saved("gemma2"), draft=saved("gemma2", noise=0.1), compile_draft=compile_draft, device=device) as llm:
             results.append(llm.generate(PROMPT, lookahead=3, **GREEDY))
     compiled, plain = results
     assert (compiled.token_ids, compiled.stats.accepted) == (plain.token_ids, plain.stats.accepted)
@@ -164,7 +164,7 @@ def test_a_prompt_is_read_in_one_pass_and_not_in_small_chunks(built, tokenizer):
 
 
 def test_the_command_takes_the_device_and_dtype(cli, saved):
-    flags = ("-m", saved("phi3"), "-d", saved("phi3", noise=0.1), "--device", "cpu")
+    flags = ("-m", saved("gemma2"), "-d", saved("gemma2", noise=0.1), "--device", "cpu")
     outcome = cli("generate", "hello", *flags, "--dtype", "bfloat16", "--max-tokens", 4)
     assert outcome.status == 0
-    assert outcome.err.splitlines()[0] == "Running on the transformers backend (cpu, bfloat16)."
+    assert "Running on the transformers backend (cpu, bfloat16)." in outcome.err.splitlines()

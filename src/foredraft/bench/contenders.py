@@ -46,7 +46,7 @@ class _SharingBackends(Backends):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.loaded: dict[str, Deployment] = {}
+        self.loaded: dict[tuple[str, bool], Deployment] = {}
 
     def use(self, settings: Settings) -> None:
         """Change the drafting arguments for the models that are loaded next."""
@@ -57,10 +57,10 @@ class _SharingBackends(Backends):
         float32 = placement.device is None and self._settings.dtype == "float32"
         kind = f"transformers, {placement.device}" if placement.device else placement.weights
         name = f"{placement.origin.name} ({'draft, ' * placement.draft}{kind}{', float32' * float32})"
-        if name not in self.loaded:
+        if (key := (name, placement.copy)) not in self.loaded:
             running = super().load(placement)
-            self.loaded[name] = dataclasses.replace(running, model=CountedModel(running.model, name, placement.origin))
-        return self.loaded[name]
+            self.loaded[key] = dataclasses.replace(running, model=CountedModel(running.model, name, placement.origin))
+        return self.loaded[key]
 
 
 class Contenders:

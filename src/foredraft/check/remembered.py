@@ -37,6 +37,12 @@ class TokenCache:
         self._committed += tuple(self._tentative[row][-1] for row in path)
         self._tentative = []
 
+    def mark(self, length: int) -> None:
+        pass
+
+    def resumable(self, length: int) -> int:
+        return length
+
     def fork(self, length: int) -> TokenCache:
         return TokenCache(self._committed[:length])
 

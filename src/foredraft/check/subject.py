@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.backends.cpu.model import NativeModel
+from foredraft.backends.graph_model import GraphModel
 from foredraft.core import Model
 from foredraft.drafters import DraftSource, LookupSource, ModelSource, SelfSource, TargetState
 from foredraft.drafters.vocabulary import Vocabulary
@@ -44,7 +44,7 @@ class Subject:
         self.session = session
         self._context = min(session.max_context, _LONGEST_TEXT)
         self.target: Model = session.engine.target
-        self.is_invariant = isinstance(self.target, NativeModel)
+        self.is_invariant = isinstance(self.target, GraphModel)
         """Whether a position's logits are the same bits in any pass."""
         self.max_context = session.max_context
         self.has_lookup = any(type(source) is LookupSource for source in sources)

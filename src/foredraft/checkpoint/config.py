@@ -62,6 +62,13 @@ class Config:
         values = self._find(keys, None, "an object", lambda raw: isinstance(raw, dict))
         return Config(values or {}, self.source, self._file, f"{self._prefix}{self._spelling(keys)}.")
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
+        """These values for the keys that are absent. A key that is null stays so."""
+        return Config({**defaults, **self._values}, self.source, self._file, self._prefix)
+
+    def overridden(self, values: Mapping[str, Any]) -> Config:
+        return Config({**self._values, **values}, self.source, self._file, self._prefix)
+
     def invalid(self, key: str, expected: str) -> ModelError:
         """The error to raise when the value under `key` is not `expected`."""
         found = reprlib.repr(self.get(key))

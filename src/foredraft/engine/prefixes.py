@@ -1,4 +1,4 @@
-"""Sparing a prompt the start that it shares with another sequence, whether that has finished or is still running."""
+"""The prefix cache: a prompt reuses the KV cache of any sequence, finished or running, that starts as it does."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from foredraft.core import Cache, Model
 
@@ -51,22 +51,29 @@ class PrefixCache:
 
         `running` lists caches that are in use, each with the text whose start it holds.
         """
-        length, entry = self._best_match(model, tokens)
-        offers = [(min(shared_length(text, tokens), cache.length), cache) for text, cache in running]
-        offered, cache = max(offers, key=lambda offer: offer[0], default=(0, None))
-        if cache is not None and offered > length:
-            if (fork := cache.fork(offered)).length:
-                return fork
-            fork.close()  # a recurrent state cannot go back
-        if entry is None or length == 0:
-            return model.new_cache()
-        self._entries.remove(entry)
-        self._entries.append(entry)
-        return entry.cache.fork(length)
+        matches = self._matches(model, tokens)
+        offers = [(shared, entry.cache) for shared, entry in matches]
+        for text, other in running:
+            offers.append((shared := shared_length(text, tokens), other))
+            if shared > other.length:  # the caller may come back for it, once it has been read
+                other.mark(shared)
+        lengths = [other.resumable(min(shared, other.length)) for shared, other in offers]
+        if length := max(lengths, default=0):
+            best = lengths.index(length)
+            cache = offers[best][1].fork(length)
+            if best < len(matches):
+                self._entries.remove(entry := matches[best][1])
+                self._entries.append(entry)
+        else:
+            cache = model.new_cache()
+        # Later prompts are likeliest to part from this one where it parts from earlier ones, or at its end.
+        cache.mark(max((shared for shared, _ in offers), default=0))
+        cache.mark(len(tokens))
+        return cache
 
     def generated_on(self, model: Model, tokens: Sequence[int]) -> float:
         """The tokens that earlier requests generated on this text, scaled by how much of it they share."""
-        length, entry = self._best_match(model, tokens)
+        length, entry = max(self._matches(model, tokens), key=lambda match: match[0], default=(0, None))
         return entry.generated * length / max(len(entry.tokens), len(tokens)) if entry and length else 0.0
 
     def keep(self, model: Model, tokens: Sequence[int], cache: Cache, generated: float = 0.0) -> None:
@@ -74,11 +81,10 @@ class PrefixCache:
         with closing(cache):  # the fork leaves tentative rows and spare room behind
             length = cache.length
             new = _Entry(model, np.asarray(tokens[:length]), cache.fork(length), generated, model.cache_bytes(length))
-        for entry in [entry for entry in self._entries if entry.model is model]:
-            shared = entry.shared_with(new.tokens)
-            if shared == len(entry.tokens):
+        for shared, entry in self._matches(model, new.tokens):
+            if shared == len(entry.tokens) == new.cache.resumable(shared):
                 self._drop(entry)
-            elif shared == len(new.tokens):
+            elif shared == len(new.tokens) == entry.cache.resumable(shared):
                 new.cache.close()
                 return
         self._entries.append(new)
@@ -87,11 +93,10 @@ class PrefixCache:
         while self._entries and (len(self._entries) > _MAX_ENTRIES or self.bytes > budget):
             self._drop(self._entries[0])
 
-    def _best_match(self, model: Model, tokens: Sequence[int]) -> tuple[int, _Entry | None]:
+    def _matches(self, model: Model, tokens: ArrayLike) -> list[tuple[int, _Entry]]:
+        """What each entry shares. Newest first, or a start that all share would keep the stalest entry alive."""
         wanted = np.asarray(tokens)
-        matches = [(entry.shared_with(wanted), entry) for entry in self._entries if entry.model is model]
-        # Among equals the newest, or a start that all share would keep the stalest entry alive.
-        return max(reversed(matches), key=lambda match: match[0], default=(0, None))
+        return [(entry.shared_with(wanted), entry) for entry in reversed(self._entries) if entry.model is model]
 
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)

@@ -28,7 +28,7 @@ from foredraft.errors import ModelError, RequestError, shown
 from foredraft.loading.opened import OpenedModel, UsersModel, read_tokenizer
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import LoadedModel, Settings
-from foredraft.loading.siblings import sibling_of
+from foredraft.loading.siblings import sibling_of, stranger_for
 from foredraft.sampling import to_host
 from foredraft.text import Tokenizer
 
@@ -104,36 +104,43 @@ class DraftLoader:
         return sibling_of(self.placement.origin, self.target.model.parameters, chat=self.tokenizer.has_chat_template)
 
     def _automatic(self) -> list[DraftSource]:
-        if name := self.sibling():
+        """The first of these that can be had: a sibling, the int4 copy, a small model of another family."""
+        choices = self.sibling, self._copy_if_it_pays, self._stranger_if_it_pays
+        for name in filter(None, (choose() for choose in choices)):
+            described = "an int4 copy of the model" if name == "self" else name
             try:
-                source = self._model(self.backends.place_draft(open_checkpoint(name), self.placement))
+                source = self._self_copy() if name == "self" else self._model(self._place(name))
             except ModelError as error:
-                log.warning("Carrying on without the draft model: %s", error)
+                log.warning("Carrying on without the draft model, %s: %s", described, error)
             else:
-                log.info("Drafting with %s and lookup.", name)
-                return [source]
-        if "self" not in self.settings.drafts and self._self_draft_pays():
-            try:
-                source = self._self_copy()
-            except ModelError as error:
-                log.warning("Carrying on without an int4 copy: %s", error)
-            else:
-                log.info("Drafting with an int4 copy of the model and lookup.")
+                log.info("Drafting with %s and lookup.", described)
                 return [source]
         log.info("Drafting with lookup alone.")
         return []
 
-    def _self_draft_pays(self) -> bool:
+    def _place(self, name: str) -> Placement:
+        return self.backends.place_draft(open_checkpoint(name), self.placement)
+
+    def _copy_if_it_pays(self) -> str | None:
         origin = self.placement.origin
-        if self.running.backend != "native" or not isinstance(origin, Checkpoint):
-            return False
+        if "self" in self.settings.drafts or self.running.backend != "native" or not isinstance(origin, Checkpoint):
+            return None
         target_bytes, available = self.target.model.weight_bytes, machine.available_memory()
-        needed = self.backends.native.memory_needed(origin, "int4")
+        needed = self.backends.native.memory_needed(origin, "int4", copy=True)
         fits = available is None or 2 * needed <= available  # as much again stays free for caches
-        return fits and target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
+        pays = target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
+        return "self" if fits and pays else None
+
+    def _stranger_if_it_pays(self) -> str | None:
+        """On a GPU, a deep model's step takes long however small it is."""
+        if self.running.device != "cpu" or "self" in self.settings.drafts:
+            return None
+        stranger = stranger_for(self.target.model.weight_bytes, chat=self.tokenizer.has_chat_template)
+        return None if stranger == self.sibling() else stranger
 
     def _self_copy(self) -> DraftSource:
-        return SelfSource(self.backends.load(replace(self.placement, weights="int4", draft=True)).model, self.target)
+        copy = replace(self.placement, weights="int4", draft=True, copy=True)
+        return SelfSource(self.backends.load(copy).model, self.target)
 
     def _model(self, placement: Placement) -> DraftSource:
         origin = placement.origin

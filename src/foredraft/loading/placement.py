@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from foredraft import machine
 from foredraft.backends import Deployment
-from foredraft.backends.cpu import CpuBackend, Unsupported
+from foredraft.backends.cpu import CpuBackend, CpuModel
 from foredraft.checkpoint import Checkpoint
 from foredraft.errors import ModelError, RequestError, how_to_install
 from foredraft.loading.opened import OpenedModel, UsersModel
 from foredraft.loading.settings import Settings
+from foredraft.models import Unsupported, graph_for
 
 if TYPE_CHECKING:
     from foredraft.backends.transformers import TransformersBackend
+
+log = logging.getLogger("foredraft")
 
 _INSTALL = how_to_install("transformers")
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where and how a model will run, decided before its weights are fetched."""
+
     origin: OpenedModel
     max_context: int
     device: str | None = None
     """None is the native backend."""
     weights: str = "original"
     draft: bool = False
+    copy: bool = False
+    """Whether this draft is the native target again, sharing its caches and tables."""
 
 
 class Backends:
@@ -36,6 +44,7 @@ class Backends:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._native_target: CpuModel | None = None
 
     @cached_property
     def native(self) -> CpuBackend:
@@ -67,8 +76,8 @@ class Backends:
         if device == "cpu" and not settings.needs_transformers:
             try:
                 return self._natively(origin, settings.weights)
-            except Unsupported:
-                pass
+            except Unsupported as error:
+                return self._falling_back(origin, error)
         return Placement(origin, self.transformers.max_context(origin), device)
 
     def place_draft(self, origin: OpenedModel, target: Placement) -> Placement:
@@ -84,8 +93,8 @@ class Backends:
         if device == "cpu" and not settings.compile_draft:
             try:
                 return self._natively(origin, "int8" if weights == "auto" else weights, draft=True)
-            except Unsupported:
-                pass
+            except Unsupported as error:
+                return self._falling_back(origin, error, draft=True)
         return Placement(origin, self.transformers.max_context(origin), device, draft=True)
 
     def load(self, placement: Placement) -> Deployment:
@@ -95,7 +104,9 @@ class Backends:
             return self.transformers.load(origin.network, str(placement.device), compiled=compiled)
         if placement.device is None:
             float32, runtime = settings.dtype == "float32", self.native.runtime
-            model = self.native.load(origin, placement.weights, float32=float32, draft=placement.draft)
+            copy_of = self._native_target if placement.copy else None
+            model = self.native.load(origin, placement.weights, float32=float32, draft=placement.draft, copy_of=copy_of)
+            self._native_target = self._native_target if placement.draft else model
             return Deployment(
                 model, "native", "cpu", runtime.instruction_set, runtime.threads, machine.available_memory
             )
@@ -106,12 +117,25 @@ class Backends:
     def _natively(self, checkpoint: Checkpoint, weights: str, *, draft: bool = False, instead: str = "") -> Placement:
         """Unsupported gets out only if transformers can take over. `instead` says what keeps it from doing so."""
         try:
-            return Placement(checkpoint, self.native.max_context(checkpoint), None, weights, draft)
+            graph = graph_for(checkpoint.config)
         except Unsupported as error:
             if instead or not _has_transformers():
                 steps = ", and ".join(filter(None, [instead, "" if _has_transformers() else _INSTALL]))
-                raise ModelError(f"{error.cause} by the native backend; to use transformers, {steps}") from None
+                cause = f"{checkpoint.name}: {error.feature} is not supported by the native backend"
+                raise ModelError(f"{cause}; to use transformers, {steps}") from None
             raise
+        for notice in () if draft else graph.notices:
+            log.warning("%s %s.", checkpoint.name, notice)
+        return Placement(checkpoint, graph.max_context, None, weights, draft)
+
+    def _falling_back(self, checkpoint: Checkpoint, cause: Unsupported, *, draft: bool = False) -> Placement:
+        placement = Placement(checkpoint, self.transformers.max_context(checkpoint), "cpu", draft=draft)
+        log.warning(
+            "%s runs on transformers, which is slower: Foredraft's own kernels do not support %s.",
+            checkpoint.name,
+            cause.feature,
+        )
+        return placement
 
     def _target_device(self, checkpoint: Checkpoint) -> str:
         settings, asked = self._settings, self._settings.device or "auto"

@@ -1,7 +1,6 @@
-"""Models on Foredraft's own CPU kernels."""
+"""The native backend: graphs on Foredraft's own CPU kernels."""
 
-from foredraft.backends.cpu.architectures.settings import Unsupported
-from foredraft.backends.cpu.loader import CpuBackend
+from foredraft.backends.cpu.loader import CpuBackend, CpuModel
 from foredraft.backends.cpu.packing import WEIGHT_FORMATS
 
-__all__ = ["WEIGHT_FORMATS", "CpuBackend", "Unsupported"]
+__all__ = ["WEIGHT_FORMATS", "CpuBackend", "CpuModel"]

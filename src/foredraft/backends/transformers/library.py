@@ -226,9 +226,14 @@ def copy_of(state: State) -> State:
     return copy.deepcopy(state, {id(tensor): tensor for layer in layers for tensor in (layer.keys, layer.values)})
 
 
+def rewinds(state: State) -> bool:
+    """Whether the state remembers every earlier one."""
+    return type(state) is DynamicCache and all(type(layer) is DynamicLayer for layer in state.layers)
+
+
 def rewound(state: State, length: int) -> State:
     """The state as it was after `length` tokens, or None if it has forgotten that."""
-    if type(state) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in state.layers):
+    if not rewinds(state):
         return None
     state = copy_of(state)
     for layer in state.layers:

@@ -54,6 +54,12 @@ class _LeadingCache:
         self.own.commit(path)
         self._orders.pending.append(["commit", self.number, _integers(path)])
 
+    def mark(self, length: int) -> None:
+        pass  # no shard's cache has a use for marks
+
+    def resumable(self, length: int) -> int:
+        return self.own.resumable(length)
+
     def fork(self, length: int) -> _LeadingCache:
         return _LeadingCache(self.own.fork(length), self._orders, self.number, length)
 

@@ -11,44 +11,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foredraft.backends.rows import Rows
 from foredraft.backends.transformers.library import Network, Pair, upload
-from foredraft.backends.transformers.model import Rows, TorchModel
+from foredraft.backends.transformers.model import TorchModel
 from foredraft.backends.transformers.storage import Storage, room_for
 from foredraft.core import Feed
 
 
 class PackedCache(Rows):
-    """Committed rows sit in the slot of their position, and tentative rows follow in the order fed.
-
-    Rows that a sliding window has left behind are kept, so any rollback and any fork is exact.
-    """
+    """Keeps even the rows that a sliding window has left behind, so it can be forked at any length."""
 
     def __init__(self, committed: Sequence[int] = ()) -> None:
         super().__init__(committed)
         self.storage = Storage(room_for(self.length))
-
-    @property
-    def slots(self) -> int:
-        return self.length + len(self.tree)
 
     def make_room(self, rows: int) -> None:
         if self.slots + rows > self.storage.capacity:
             self.storage = Storage(room_for(self.slots + rows)).fill(self.storage, self.slots)
 
     def commit(self, path: Sequence[int]) -> None:
-        start = self.length
-        self.keep(path)
-        if list(path) != list(range(len(path))):
-            self.storage.move([start + node for node in path], start)
+        if moves := self.keep(path):
+            self.storage.move([source for source, _ in moves], moves[0][1])
 
     def fork(self, length: int) -> PackedCache:
-        fork = PackedCache(self.first(length))
+        fork = PackedCache(self.committed[: self.resumable(length)])
         fork.storage.fill(self.storage, length)
         return fork
 
     def close(self) -> None:
-        self.keep(())
-        self.committed, self.storage = [], Storage()
+        self.clear()
+        self.storage = Storage()
 
 
 class Span:
@@ -63,13 +55,11 @@ class Span:
         self.tokens = [*feed.known, *feed.tokens]
 
         self._slot_positions = np.arange(self.stop)
-        for node, parent in enumerate(cache.tree.parents):  # ROOT's slot is the last committed one
-            above = self._slot_positions[cache.length + parent] if cache.length + parent >= 0 else -1
-            self._slot_positions[cache.length + node] = above + 1
+        self._slot_positions[cache.length :] = np.add(cache.length, cache.depths)
         self.positions = self._slot_positions[self.start :]
         self._ancestors = np.zeros((feed.rows, len(cache.tree)), bool)
         for row, node in enumerate(range(first_node, len(cache.tree)), len(feed.known)):
-            self._ancestors[row, cache.path_to(node)] = True
+            self._ancestors[row, cache.tree.path_to(node)] = True
 
     def first_seen(self, window: int | None) -> int:
         """No row sees a slot before this one."""

@@ -14,9 +14,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from foredraft.backends.rows import Rows
 from foredraft.backends.transformers import library
 from foredraft.backends.transformers.library import Network, State
-from foredraft.backends.transformers.model import Rows, TorchModel
+from foredraft.backends.transformers.model import TorchModel
 from foredraft.core import Feed
 
 _MOST_REPLAYED = 8
@@ -67,14 +68,17 @@ class ReplayCache(Rows):
             self.base = self.tip.cut_to(self.committed) or self.base
         self.tip = None
 
+    def resumable(self, length: int) -> int:
+        return length if len(self.base.text) <= super().resumable(length) or library.rewinds(self.base.state) else 0
+
     def fork(self, length: int) -> ReplayCache:
-        text = self.first(length)
+        text = self.committed[: self.resumable(length)]
         base = self.base.cut_to(text)
         return ReplayCache(text, base.copy()) if base else ReplayCache()
 
     def close(self) -> None:
-        self.keep(())
-        self.committed, self.base, self.tip = [], Reading(), None
+        self.clear()
+        self.base, self.tip = Reading(), None
 
 
 class ReplayModel(TorchModel):
@@ -108,7 +112,7 @@ class ReplayModel(TorchModel):
         for leaf in reversed(nodes):
             if leaf in found:
                 continue
-            path = enumerate(cache.path_to(leaf), cache.length)
+            path = enumerate(cache.tree.path_to(leaf), cache.length)
             missing = {position: node for position, node in path if node in nodes and node not in found}
             text, want = cache.committed + cache.tree.branch(leaf), [*positions, *missing]
             cache.tip = (cache.tip and cache.tip.cut_to(text[: want[0]])) or cache.base.copy()

@@ -1,0 +1,69 @@
+"""What runs a graph, and what it is given for one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.core import Array
+
+PAGE_SLOTS = 32
+NO_PAGE = -1
+
+Integers: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one pass, as flat arrays. Sequence s has items `x_starts[s]` to `x_starts[s + 1]` of each kind.
+
+    A sequence's first `lengths[s]` slots are one unbranched text, and a tree takes the slots after them. The pass
+    fills its last slots. A row attends to its own slot and its ancestors', within the state's window.
+    """
+
+    tokens: Integers
+    positions: Integers
+    slots: Integers
+    row_starts: Integers
+    want: Integers
+    """The rows whose logits are returned, rising."""
+    lengths: Integers
+    parents: Integers
+    """Of each node of each tree, old and new, counted from that tree's first. ROOT is the end of the text."""
+    parent_starts: Integers
+    page_tables: Integers
+    """A row for each of the graph's page groups. Slot i is in entry i // PAGE_SLOTS, or NO_PAGE if no row sees it."""
+    page_starts: Integers
+
+
+class PageMemory(Protocol):
+    """The storage behind numbered pages. One holds PAGE_SLOTS slots of every state in its group."""
+
+    def page_bytes(self, group: int, /) -> int: ...
+
+    def open(self, page: int, group: int, /) -> None: ...
+
+    def drop(self, page: int, /) -> None: ...
+
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int], /) -> None:
+        """In order, within one group. Each is a page's number times PAGE_SLOTS, plus a place in that page."""
+
+
+class Executor(Protocol):
+    """A graph, compiled with its weights. It does arithmetic only, and knows nothing of caches or requests."""
+
+    @property
+    def memory(self) -> PageMemory: ...
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes that one pass reads."""
+
+    def run(self, batch: Batch) -> Array:
+        """Store the rows' keys and values, and return the wanted rows' float32 logits."""

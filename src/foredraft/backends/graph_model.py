@@ -1,0 +1,71 @@
+"""The Model protocol over any executor: it turns feeds into a Batch, and keeps the caches' books."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from foredraft.backends.executor import Batch, Executor
+from foredraft.backends.paging import PagedCache, PagePool, pages_for
+from foredraft.core import Array, Feed
+from foredraft.models import Graph
+
+SomeExecutor = TypeVar("SomeExecutor", bound=Executor, covariant=True)
+
+
+class GraphModel(Generic[SomeExecutor]):
+    """Two models with one `pool` can read each other's caches."""
+
+    def __init__(self, graph: Graph, executor: SomeExecutor, pool: PagePool | None = None) -> None:
+        self.graph = graph
+        self.executor = executor
+        self.pool = pool or PagePool(executor.memory, graph.windows)
+        self.vocab_size = graph.vocab_size
+        self.max_context = graph.max_context
+        self.parameters = graph.parameters
+        self.weight_bytes = executor.weight_bytes
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self.pool.cache_bytes(tokens)
+
+    def new_cache(self) -> PagedCache:
+        return PagedCache(self.pool)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        caches = [feed.cache for feed in feeds if isinstance(feed.cache, PagedCache) and feed.cache.pool is self.pool]
+        if len(caches) != len(feeds):
+            raise ValueError("a cache belongs to another model")
+        positions = [cache.positions(feed) for cache, feed in zip(caches, feeds, strict=True)]
+        logits = self.executor.run(self._batch(caches, feeds, positions))
+        for cache, feed, own in zip(caches, feeds, positions, strict=True):  # only now, as the pass may be refused
+            cache.add(feed, own)
+            cache.slide()
+        return [logits[start:stop] for start, stop in pairwise(accumulate((len(f.want) for f in feeds), initial=0))]
+
+    def _batch(self, caches: Sequence[PagedCache], feeds: Sequence[Feed], positions: Sequence[list[int]]) -> Batch:
+        tokens: list[int] = []
+        slots: list[int] = []
+        want: list[int] = []
+        parents: list[int] = []
+        tables: list[list[int]] = [[] for _ in self.pool.windows]
+        lengths, row_starts, parent_starts, page_starts = [], [0], [0], [0]
+        for cache, feed in zip(caches, feeds, strict=True):
+            if feed.want and not 0 <= feed.want[0] <= feed.want[-1] < feed.rows:
+                raise ValueError("wanted rows must lie within the feed")
+            cache.make_room(feed.rows)
+            want += [len(tokens) + row for row in feed.want]
+            tokens += [*feed.known, *feed.tokens]
+            slots += range(cache.slots, cache.slots + feed.rows)
+            parents += [*cache.tree.parents, *feed.parents]
+            for numbers, pages in zip(tables, cache.tables, strict=True):
+                numbers += [page.number for page in pages[: pages_for(cache.slots + feed.rows)]]
+            lengths.append(cache.length + len(feed.known))
+            row_starts.append(len(tokens))
+            parent_starts.append(len(parents))
+            page_starts.append(len(tables[0]))
+        rows = tokens, [*chain(*positions)], slots, row_starts
+        lists = *rows, want, lengths, parents, parent_starts, tables, page_starts
+        return Batch(*(np.array(values, np.int64) for values in lists))

@@ -1,0 +1,177 @@
+"""The reference executor. It is written to be read, not to be fast: float32 throughout, and one function an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, singledispatchmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foredraft.backends.executor import NO_PAGE, PAGE_SLOTS, Batch
+from foredraft.backends.graph_model import GraphModel
+from foredraft.backends.tensors import GraphTensors
+from foredraft.checkpoint import Checkpoint
+from foredraft.core import ROOT, Array
+from foredraft.models import graph as ops
+from foredraft.models import graph_for
+from foredraft.models.graph import Activation, Graph, KeyValues, Matrix, Steps, Value, Vector
+
+_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+    "relu": functional.relu,
+}
+
+
+def load(checkpoint: Checkpoint) -> GraphModel[ReferenceExecutor]:
+    graph = graph_for(checkpoint.config)
+    with checkpoint.weights() as weights:
+        return GraphModel(graph, ReferenceExecutor(graph, GraphTensors(graph, weights, checkpoint.name)))
+
+
+class _Pages:
+    """A page is a tensor for each state of its group, shaped (slot, keys or values, head, dimension)."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._groups = [[state for state in graph.states if state.window == window] for window in graph.windows]
+        self.pages: dict[int, dict[KeyValues, Tensor]] = {}
+
+    def page_bytes(self, group: int) -> int:
+        return sum(PAGE_SLOTS * 2 * state.heads * state.head_dim * 4 for state in self._groups[group])
+
+    def open(self, page: int, group: int) -> None:
+        self.pages[page] = {s: torch.zeros(PAGE_SLOTS, 2, s.heads, s.head_dim) for s in self._groups[group]}
+
+    def drop(self, page: int) -> None:
+        del self.pages[page]
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.pages[target] = {state: tensor.clone() for state, tensor in self.pages[source].items()}
+
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            for state, tensor in self.pages[source // PAGE_SLOTS].items():
+                self.pages[target // PAGE_SLOTS][state][target % PAGE_SLOTS] = tensor[source % PAGE_SLOTS]
+
+
+class ReferenceExecutor:
+    def __init__(self, graph: Graph, tensors: GraphTensors) -> None:
+        self._graph = graph
+        self.memory = _Pages(graph)
+        self.weight_bytes = 4 * graph.parameters
+        self._weights: dict[Matrix | Vector, Tensor] = {v: torch.from_numpy(tensors.vector(v)) for v in graph.vectors}
+        for matrix in graph.matrices:
+            parts = [torch.from_numpy(tensors.weights.read(name)) for name in tensors.names(matrix)]
+            self._weights[matrix] = torch.cat([part.T if matrix.transposed else part for part in parts])
+
+    def run(self, batch: Batch) -> Array:
+        step = _Pass(batch, self._weights, self.memory, self._graph.windows)
+        for op in self._graph.ops:
+            result = step.apply(op)
+            if not isinstance(op, ops.Store | ops.Logits):
+                step.values[op.out.id] = result
+        return result.numpy()
+
+
+class _Pass:
+    def __init__(
+        self, batch: Batch, weights: Mapping[Matrix | Vector, Tensor], memory: _Pages, windows: Sequence[int | None]
+    ) -> None:
+        self.values: dict[int, Tensor] = {}
+        self._batch = batch
+        self._weights = weights
+        self._pages = memory.pages
+        self._tables = {
+            window: np.split(tables, batch.page_starts[1:-1])
+            for window, tables in zip(windows, batch.page_tables, strict=True)
+        }
+        self._positions = torch.from_numpy(batch.positions)
+        self._sequences = np.repeat(np.arange(len(batch.lengths)), np.diff(batch.row_starts)).tolist()
+
+    @singledispatchmethod
+    def apply(self, op: ops.Op) -> Tensor:
+        raise NotImplementedError(type(op))
+
+    @apply.register
+    def _embed(self, op: ops.Embed) -> Tensor:
+        entries = self._positions if op.table.role == "positions" else torch.from_numpy(self._batch.tokens)
+        return functional.embedding(entries, self._weights[op.table])
+
+    @apply.register
+    def _norm(self, op: ops.Norm) -> Tensor:
+        x = torch.unflatten(self._read(op.x), 1, (-1, op.size))
+        x = x - x.mean(-1, keepdim=True) if op.centred else x
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
+        return (x * (self._weights[op.gain] if op.gain else 1) + (self._weights[op.bias] if op.bias else 0)).flatten(1)
+
+    @apply.register
+    def _linear(self, op: ops.Linear) -> Tensor:
+        return self._read(op.x) @ self._weights[op.weights].T + (self._weights[op.bias] if op.bias else 0)
+
+    @apply.register
+    def _rope(self, op: ops.Rope) -> Tensor:
+        rotation, half = op.rotation, len(op.rotation.frequencies)
+        angles = self._positions[:, None, None].float() * torch.tensor(rotation.frequencies)
+        cos, sin = angles.cos() * rotation.scale, angles.sin() * rotation.scale
+        heads = torch.unflatten(self._read(op.x), 1, (-1, rotation.head_dim))
+        x, y, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+        return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], -1).flatten(1)
+
+    @apply.register
+    def _store(self, op: ops.Store) -> Tensor:
+        pairs = torch.unflatten(torch.stack([self._read(op.keys), self._read(op.values)], 1), 2, (op.state.heads, -1))
+        for sequence, slot, pair in zip(self._sequences, self._batch.slots, pairs, strict=True):
+            page = self._tables[op.state.window][sequence][slot // PAGE_SLOTS]
+            self._pages[page][op.state][slot % PAGE_SLOTS] = pair
+        return pairs
+
+    @apply.register
+    def _attend(self, op: ops.Attend) -> Tensor:
+        state = op.state
+        queries = torch.unflatten(self._read(op.queries), 1, (state.heads, -1, state.head_dim))
+        out = torch.empty_like(queries)
+        absent = torch.full((PAGE_SLOTS, 2, state.heads, state.head_dim), torch.nan)
+        stored = [
+            torch.cat([absent if page == NO_PAGE else self._pages[page][state] for page in table] or [absent])
+            for table in self._tables[state.window]
+        ]
+        for row, sequence in enumerate(self._sequences):
+            seen = self._ancestry(sequence, self._batch.slots[row])[-(state.window or 0) :]
+            keys, values = stored[sequence][seen].unbind(1)
+            weights = torch.softmax(torch.einsum("hqd,shd->hqs", queries[row], keys) * op.scale, -1)
+            out[row] = torch.einsum("hqs,shd->hqd", weights, values)
+        return out.flatten(1)
+
+    @apply.register
+    def _activate(self, op: ops.Activate) -> Tensor:
+        return _ACTIVATIONS[op.activation](self._read(op.x)) * (self._read(op.gate) if op.gate else 1)
+
+    @apply.register
+    def _scale(self, op: ops.Scale) -> Tensor:
+        if isinstance(op.factor, Steps):
+            steps = (self._positions // op.factor.period).clamp(max=len(op.factor.factors) - 1)
+            factor = torch.tensor(op.factor.factors)[steps, None]
+        else:
+            factor = self._weights[op.factor] if isinstance(op.factor, Vector) else torch.tensor(op.factor)
+        return self._read(op.x) * factor + (self._read(op.plus) if op.plus else 0)
+
+    @apply.register
+    def _logits(self, op: ops.Logits) -> Tensor:
+        logits = self._read(op.x)[torch.from_numpy(self._batch.want)] @ self._weights[op.weights].T
+        return op.cap * torch.tanh(logits / op.cap) if op.cap else logits
+
+    def _read(self, value: Value) -> Tensor:
+        return self.values[value.id][:, value.offset : value.offset + value.width]
+
+    def _ancestry(self, sequence: int, slot: int) -> list[int]:
+        """The slots of a row's whole text, by position."""
+        length, parents = self._batch.lengths[sequence], self._batch.parents[self._batch.parent_starts[sequence] :]
+        branch, node = [], slot - length
+        while node > ROOT:
+            branch.append(length + node)
+            node = parents[node]
+        return [*range(min(slot + 1, length)), *reversed(branch)]

@@ -1,0 +1,109 @@
+"""Writing a graph as if running it: each method appends an op and returns its output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from foredraft.models.graph import (
+    Activate,
+    Activation,
+    Attend,
+    Embed,
+    Graph,
+    KeyValues,
+    Linear,
+    Logits,
+    Matrix,
+    Naming,
+    Norm,
+    Op,
+    Rope,
+    Rotation,
+    Scale,
+    Steps,
+    Store,
+    Value,
+    Vector,
+)
+
+
+class GraphBuilder:
+    """A `name` is a module's, as transformers names it. Its tensors are `name.weight` and `name.bias`."""
+
+    def __init__(self, vocab_size: int, max_context: int, naming: Naming) -> None:
+        self.vocab_size = vocab_size
+        self.max_context = max_context
+        self.naming = naming
+        self.notices: list[str] = []
+        self._ops: list[Op] = []
+        self._states = 0
+
+    def embed(self, name: str, width: int, role: Literal["tokens", "positions"] = "tokens") -> Value:
+        rows = self.vocab_size if role == "tokens" else self.max_context
+        self._ops.append(Embed(out := self._new(width), Matrix(((f"{name}.weight", rows),), width, role)))
+        return out
+
+    def rms_norm(self, name: str | None, x: Value, epsilon: float, size: int | None = None, plus: float = 0.0) -> Value:
+        """Over each run of `size` columns, by default the whole row. With no name, there is no gain."""
+        size = size or x.width
+        gain = Vector(((f"{name}.weight", size),), plus) if name else None
+        self._ops.append(Norm(out := self._new(x.width), x, size, epsilon, gain))
+        return out
+
+    def layer_norm(self, name: str, x: Value, epsilon: float) -> Value:
+        gain, bias = (Vector(((f"{name}.{part}", x.width),)) for part in ("weight", "bias"))
+        self._ops.append(Norm(out := self._new(x.width), x, x.width, epsilon, gain, bias, centred=True))
+        return out
+
+    def linear(self, name: str, x: Value, width: int, *, bias: bool = False, transposed: bool = False) -> Value:
+        return self.linears({name: width}, x, bias=bias, transposed=transposed)[0]
+
+    def linears(
+        self, widths: Mapping[str, int], x: Value, *, bias: bool = False, transposed: bool = False
+    ) -> list[Value]:
+        """Several layers that read the same input, as one product."""
+        weights, biases = (tuple((f"{name}.{part}", n) for name, n in widths.items()) for part in ("weight", "bias"))
+        matrix = Matrix(weights, x.width, "layer", transposed)
+        self._ops.append(Linear(out := self._new(matrix.outputs), x, matrix, Vector(biases) if bias else None))
+        return out.split(*widths.values())
+
+    def rope(self, x: Value, rotation: Rotation | None) -> Value:
+        if rotation is None:
+            return x
+        self._ops.append(Rope(out := self._new(x.width), x, rotation))
+        return out
+
+    def store(self, keys: Value, values: Value, head_dim: int, window: int | None = None) -> KeyValues:
+        window = window if window and window < self.max_context else None
+        state = KeyValues(self._states, keys.width // head_dim, head_dim, window)
+        self._states += 1
+        self._ops.append(Store(keys, values, state))
+        return state
+
+    def attend(self, queries: Value, state: KeyValues, scale: float | None = None) -> Value:
+        scale = state.head_dim**-0.5 if scale is None else scale
+        self._ops.append(Attend(out := self._new(queries.width), queries, state, scale))
+        return out
+
+    def activate(self, x: Value, activation: Activation, gate: Value | None = None) -> Value:
+        self._ops.append(Activate(out := self._new(x.width), x, activation, gate))
+        return out
+
+    def scale(self, x: Value, factor: float | Vector | Steps) -> Value:
+        self._ops.append(Scale(out := self._new(x.width), x, factor, None))
+        return out
+
+    def add(self, x: Value, y: Value, factor: float = 1.0) -> Value:
+        """x + y * factor"""
+        self._ops.append(Scale(out := self._new(x.width), y, factor, x))
+        return out
+
+    def logits(self, x: Value, cap: float | None = None) -> Graph:
+        """Apply the output matrix, which completes the graph."""
+        head = Matrix((("lm_head.weight", self.vocab_size),), x.width, "tokens")
+        ops = (*self._ops, Logits(x, head, cap))
+        return Graph(ops, self.max_context, self.naming, tuple(dict.fromkeys(self.notices)))
+
+    def _new(self, width: int) -> Value:
+        return Value(len(self._ops), width)

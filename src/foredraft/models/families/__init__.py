@@ -1,0 +1,66 @@
+"""The model families, each a function from a config to a Graph."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from foredraft.checkpoint import Config
+from foredraft.models.families import gemma3, gemma4, gpt2, granite, llama, mistral, olmo, phi3, qwen, smollm3
+from foredraft.models.graph import Graph
+from foredraft.models.settings import Unsupported, not_a_language_model
+
+FAMILIES: Mapping[str, Callable[[Config], Graph]] = {
+    "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4_unified,
+    "gpt2": gpt2.gpt2,
+    "granite": granite.granite3,
+    "granitemoehybrid": granite.granite4,
+    "llama": llama.llama,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
+    "mistral": mistral.mistral,
+    "olmo2": olmo.olmo2,
+    "olmo3": olmo.olmo3,
+    "phi3": phi3.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "smollm3": smollm3.smollm3,
+}
+
+_TEXT_MODELS: Mapping[str, Mapping[str, object]] = {
+    "gemma3": {"model_type": "gemma3_text", "final_logit_softcapping": None},
+    "gemma4": {"model_type": "gemma4_text"},
+    "gemma4_unified": {"model_type": "gemma4_unified_text"},
+    "mistral3": {},
+}
+"""The multimodal families, each with what it overrides in its `text_config`."""
+_TEXT_PREFIXES = ("", "model.language_model.", "language_model.model.", "language_model.")
+_OTHER_MODALITIES = r"^(?!(model\.)?language_model\.|lm_head\.)"
+
+
+def text_config(config: Config) -> Config:
+    """The language model's settings. A multimodal checkpoint keeps them beside those of its other parts."""
+    if config.model_type not in _TEXT_MODELS:
+        return config
+    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", default=True)}
+    text = config.section("text_config").with_defaults({"model_type": "mistral"})
+    return text.overridden({**_TEXT_MODELS[config.model_type], **tied})
+
+
+def graph_for(config: Config) -> Graph:
+    """The graph of a checkpoint's language model. Unsupported means that another backend may still run it."""
+    text = text_config(config)
+    if text.model_type not in FAMILIES:
+        raise Unsupported(config, f"the {text.model_type!r} architecture", FAMILIES)
+    classes, generates = config.get("architectures"), ("CausalLM", "ConditionalGeneration", "Model")
+    if isinstance(classes, list) and classes and not any(str(name).endswith(generates) for name in classes):
+        raise not_a_language_model(config, f"the head of {classes[0]!r}", "a language-modelling head")
+    if not text.flag("is_causal", default=True):
+        raise not_a_language_model(config, "attention to later tokens (is_causal is false)", "causal attention")
+    if text.get("use_bidirectional_attention") in (True, "all"):
+        raise not_a_language_model(config, "use_bidirectional_attention", "causal attention")
+    graph = FAMILIES[text.model_type](text)
+    if text is config:
+        return graph
+    unused = f"{graph.naming.unused}|{_OTHER_MODALITIES}"
+    return dataclasses.replace(graph, naming=dataclasses.replace(graph.naming, prefixes=_TEXT_PREFIXES, unused=unused))

@@ -1,0 +1,75 @@
+"""Reading and checking the config keys that the families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from foredraft.checkpoint import Config
+from foredraft.errors import ModelError
+from foredraft.models.graph import Activation
+
+MAX_COUNT = 4096
+"""Of layers, of heads, and of dimensions in a head."""
+MAX_WIDTH = 1 << 22
+MAX_POSITIONS = 1 << 24
+"""Where float32 stops counting exactly."""
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu_erf",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class Unsupported(ModelError):
+    """A sound model with a feature that no graph describes. The transformers backend may still run it."""
+
+    def __init__(self, config: Config, feature: str, choices: Iterable[str]) -> None:
+        super().__init__(f"{config.source}: {feature} is not supported; choose a model with {', '.join(choices)}")
+        self.feature = feature
+
+
+def not_a_language_model(config: Config, feature: str, choice: str) -> ModelError:
+    """An error that is not Unsupported, as no backend could do better."""
+    return ModelError(str(Unsupported(config, feature, [choice])))
+
+
+def size(config: Config, *keys: str, default: int | None = None, limit: int = MAX_WIDTH) -> int:
+    value = config.integer(*keys) if default is None else config.integer(*keys, default=default)
+    if not 1 <= value <= limit:
+        raise config.invalid(keys[0], f"from 1 to {limit}")
+    return value
+
+
+def positive(config: Config, key: str, default: float | None = None) -> float:
+    value = config.number(key) if default is None else config.number(key, default=default)
+    if not 1e-30 <= value <= 1e30:
+        raise config.invalid(key, "a positive number")
+    return value
+
+
+def optional_positive(config: Config, key: str) -> float | None:
+    return None if config.get(key) is None else positive(config, key)
+
+
+def activation(config: Config, key: str, default: str) -> Activation:
+    name = config.text(key, default=default)
+    if name not in _ACTIVATIONS:
+        raise Unsupported(config, f"the {name!r} activation", _ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def layer_types(config: Config, layers: int, slides: Callable[[int], bool]) -> list[str]:
+    """FULL or SLIDING for each layer. `slides` decides for a config that does not list them."""
+    types = config.get("layer_types")
+    if types is None:
+        return [SLIDING if slides(layer) else FULL for layer in range(layers)]
+    if not (isinstance(types, list) and len(types) == layers and all(t in (FULL, SLIDING, "attention") for t in types)):
+        raise config.invalid("layer_types", f"{FULL} or {SLIDING} for each of the {layers} layers")
+    return [SLIDING if kind == SLIDING else FULL for kind in types]
