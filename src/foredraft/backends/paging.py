@@ -138,7 +138,7 @@ class PagedCache(Rows):
         return fork
 
     def close(self) -> None:
-        self.clear()
+        super().close()
         self.tables, self._marks = [[] for _ in self.tables], []
         self.pool.reclaim()
 

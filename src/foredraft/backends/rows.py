@@ -55,7 +55,7 @@ class Rows:
         self.tree, self.depths = Draft(), []
         return moves
 
-    def clear(self) -> None:
+    def close(self) -> None:
         self.committed, self.tree, self.depths = [], Draft(), []
 
     def mark(self, length: int) -> None:  # a cache that never forgets a row needs no warning

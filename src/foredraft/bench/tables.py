@@ -97,16 +97,11 @@ def _table_1(results: Results) -> Table:
         assert workload.task is not None
         (plain, fast), theirs = results.rows_of(workload.name), paper.TABLE_1[workload.task]
         style = (".1f", "%", 100) if workload.task == "humaneval" else (".3f", "", 1)
-        first = [
-            workload.name,
-            plain.contender,
-            interval(plain.quality, *style),
-            _milliseconds(plain.seconds_per_token),
-        ]
+        first, second = ([interval(row.quality, *style), _milliseconds(row.seconds_per_token)] for row in (plain, fast))
         first += ["", number(theirs.plain_quality, *style), f"{paper.PLAIN_MILLISECONDS}", ""]
-        second = ["", fast.contender, interval(fast.quality, *style), _milliseconds(fast.seconds_per_token)]
         second += [interval(fast.speedup), number(theirs.quality, *style), f"{theirs.milliseconds:.2f}"]
-        groups.append([first, [*second, f"{theirs.speedup:.2f}x"]])
+        second.append(f"{theirs.speedup:.2f}x")
+        groups.append([[workload.name, plain.contender, *first], ["", fast.contender, *second]])
     notes += _cut_short(results)
     if any(row.quality is None for row in results.rows):
         notes.append("For the pass rate, repeat the run with the same --output and --run-generated-code.")
@@ -154,10 +149,8 @@ def _cut_short(results: Results) -> list[str]:
     """Notes on programs that reached the token limit. They usually fail, through no fault of the model."""
     notes = []
     for workload in results.workloads:
-        limit, turns = (
-            workload.options["max_tokens"],
-            [each for each in results.turns if each.workload == workload.name],
-        )
+        limit = workload.options["max_tokens"]
+        turns = [turn for turn in results.turns if turn.workload == workload.name]
         lengths = [len(trial.token_ids) for turn in turns for trial in turn.trials.values()]
         if workload.task == "humaneval" and (count := lengths.count(limit)):
             notes.append(f"{workload.name}: {count} of {len(lengths)} replies reached --max-tokens {limit}.")

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from foredraft.check.findings import Finding, Progress, Status
 from foredraft.check.reference import continuations
-from foredraft.check.remembered import EveryPrefix, Remembered
+from foredraft.check.remembered import Context, EveryPrefix, Remembered
 from foredraft.check.statistics import FitTest
 from foredraft.check.subject import Subject, guesses_judged, run_jobs
 from foredraft.drafters import TargetState
-from foredraft.results import Delta
 from foredraft.sampling import Verifier
 
 _BATCH = 256
@@ -71,44 +68,30 @@ class Fit:
         sampling = {"temperature": case.temperature, "top_k": case.top_k, "ignore_eos": True}
         options = {**sampling, "max_tokens": case.length, "lookahead": case.lookahead}
         jobs = [(self._prompt, seed) for seed in self._rng.integers(2**63, size=self._samples).tolist()]
-        tally = _Tally(case.tested)
+        outcomes: list[Context] = []
+        figures: dict[str, float] = {"samples": len(jobs), "kept": 0, "replaced": 0}
         for start in range(0, len(jobs), _BATCH):
             progress(f"Sampling {case.name}, {name}", start, len(jobs))
-            tally.add(run_jobs(session, verifier, jobs[start : start + _BATCH], options))
-        return _judged(case.name, name, self._test, tally, level)
+            runs = run_jobs(session, verifier, jobs[start : start + _BATCH], options)
+            outcomes += [tuple(token for delta in run for token in delta.token_ids)[: case.tested] for run in runs]
+            kept, replaced = guesses_judged(runs)
+            figures["kept"] += kept
+            figures["replaced"] += replaced
+        return Finding(case.name, name, *self._verdict(outcomes, figures, level), figures)
 
-
-class _Tally:
-    def __init__(self, tested: int) -> None:
-        self.outcomes = Counter[tuple[int, ...]]()
-        self.kept = self.replaced = 0
-        self._tested = tested
-
-    def add(self, runs: Sequence[Sequence[Delta]]) -> None:
-        for rounds in runs:
-            self.outcomes[tuple(token for delta in rounds for token in delta.token_ids)[: self._tested]] += 1
-        kept, replaced = guesses_judged(runs)
-        self.kept += kept
-        self.replaced += replaced
-
-
-def _judged(check: str, verifier: str, test: FitTest[tuple[int, ...]], tally: _Tally, level: float) -> Finding:
-    samples = tally.outcomes.total()
-    figures: dict[str, float] = {"samples": samples, "kept": tally.kept, "replaced": tally.replaced}
-
-    def finding(status: Status, detail: str) -> Finding:
-        return Finding(check, verifier, status, detail, figures)
-
-    if impossible := sum(count for outcome, count in tally.outcomes.items() if not test.allows(outcome)):
-        return finding("fail", f"{impossible:,} of {samples:,} samples are texts that the target cannot give")
-    p, detectable = test.p_value(tally.outcomes.elements()), test.detectable(level)
-    figures |= {"p": p, "level": level, "cells": test.cells, "detectable": detectable}
-    if p <= level:
-        return finding("fail", f"{samples:,} samples do not fit the target's probabilities (p = {p:.1g})")
-    if test.cells == 1:
-        return finding("warn", "the target is too sure of the test prompt for a bias to show")
-    if not tally.kept or not tally.replaced:
-        untried = "keeping" if not tally.kept else "replacing"
-        return finding("warn", f"{samples:,} samples fit (p = {p:.2g}), but none of them came to {untried} a guess")
-    guesses = f"guesses: {tally.kept:,} kept, {tally.replaced:,} replaced"
-    return finding("pass", f"{samples:,} samples fit (p = {p:.2g}; {guesses}); a bias of {detectable:.1%} would show")
+    def _verdict(self, outcomes: list[Context], figures: dict[str, float], level: float) -> tuple[Status, str]:
+        """Test the samples, and add the test's own figures to `figures`."""
+        test, samples, kept, replaced = self._test, len(outcomes), figures["kept"], figures["replaced"]
+        if impossible := sum(not test.allows(outcome) for outcome in outcomes):
+            return "fail", f"{impossible:,} of {samples:,} samples are texts that the target cannot give"
+        p, detectable = test.p_value(outcomes), test.detectable(level)
+        figures |= {"p": p, "level": level, "cells": test.cells, "detectable": detectable}
+        if p <= level:
+            return "fail", f"{samples:,} samples do not fit the target's probabilities (p = {p:.1g})"
+        if test.cells == 1:
+            return "warn", "the target is too sure of the test prompt for a bias to show"
+        if not kept or not replaced:
+            untried = "keeping" if not kept else "replacing"
+            return "warn", f"{samples:,} samples fit (p = {p:.2g}), but none of them came to {untried} a guess"
+        guesses = f"guesses: {kept:,} kept, {replaced:,} replaced"
+        return "pass", f"{samples:,} samples fit (p = {p:.2g}; {guesses}); a bias of {detectable:.1%} would show"

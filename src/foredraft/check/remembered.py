@@ -5,49 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias, cast
 
+from foredraft.backends.rows import Rows
 from foredraft.core import ROOT, Array, Cache, Feed, Model
 from foredraft.engine.prefixes import PrefixCache
 
 Context: TypeAlias = tuple[int, ...]
 
 
-class TokenCache:
-    """A stand-in for a KV cache, which holds the tokens themselves."""
-
-    def __init__(self, tokens: Iterable[int] = ()) -> None:
-        self._committed = tuple(tokens)
-        self._tentative: list[Context] = []
-
-    @property
-    def length(self) -> int:
-        return len(self._committed)
+class TokenCache(Rows):
+    """A stand-in for a KV cache, which holds only the tokens themselves."""
 
     def read(self, feed: Feed) -> list[Context]:
-        """Take in a feed, and return the context that each of its rows completes."""
-        contexts = []
-        for token in feed.known:
-            self._committed += (token,)
-            contexts.append(self._committed)
-        for token, parent in zip(feed.tokens, feed.parents, strict=True):
-            self._tentative.append((*(self._committed if parent == ROOT else self._tentative[parent]), token))
-            contexts.append(self._tentative[-1])
-        return contexts
+        """Take in a feed, and return the context that each of its wanted rows completes."""
+        slots = [self.slots + row for row in feed.want]
+        self.add(feed)
+        branches = ([] if slot < self.length else self.tree.branch(slot - self.length) for slot in slots)
+        return [(*self.committed[: slot + 1], *branch) for slot, branch in zip(slots, branches, strict=True)]
 
     def commit(self, path: Sequence[int]) -> None:
-        self._committed += tuple(self._tentative[row][-1] for row in path)
-        self._tentative = []
-
-    def mark(self, length: int) -> None:
-        pass
-
-    def resumable(self, length: int) -> int:
-        return length
+        self.keep(path)
 
     def fork(self, length: int) -> TokenCache:
-        return TokenCache(self._committed[:length])
-
-    def close(self) -> None:
-        pass
+        return TokenCache(self.committed[:length])
 
 
 class EveryPrefix(PrefixCache):
@@ -82,10 +61,7 @@ class Remembered:
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         """Each feed's logits come as a list of rows, as stacking them would cost more than the rest of a round."""
-        wanted = []
-        for feed in feeds:
-            contexts = cast(TokenCache, feed.cache).read(feed)
-            wanted.append([contexts[index] for index in feed.want])
+        wanted = [cast(TokenCache, feed.cache).read(feed) for feed in feeds]
         self._work_out(context for contexts in wanted for context in contexts)
         return [[self._logits[self._rows[context]] for context in contexts] for contexts in wanted]
 

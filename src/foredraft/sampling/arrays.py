@@ -58,7 +58,7 @@ def beside(other: Array, values: Array) -> Array:
 
 @_or_torch
 def full_beside(other: Array, length: int, value: float) -> Array:
-    return full(length, value)
+    return np.full(length, value, np.float64)
 
 
 @_or_torch
@@ -82,18 +82,10 @@ def floats(values: Iterable[float]) -> Array:
     return np.fromiter(values, np.float64)
 
 
-def full(length: int, value: float) -> Array:
-    return np.full(length, value, np.float64)
-
-
 @_or_torch
 def to_float64(values: Array) -> Array:
     """A float64 copy, which the caller may change."""
     return values.astype(np.float64)
-
-
-def concatenate(first: Array, second: Array) -> Array:
-    return np.concatenate((first, second))
 
 
 @_or_torch

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from foredraft.core import Array
 from foredraft.sampling import arrays
 from foredraft.sampling.params import SamplingParams
@@ -17,14 +19,14 @@ class Penalties:
         self._params = params
         self._seen = set(prompt_ids) if params.repetition_penalty != 1 else set()
         self._seen_ids = arrays.integers(self._seen)
-        self._output_counts = arrays.full(vocab_size, 0.0)
+        self._output_counts = np.zeros(vocab_size)
 
     def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             self._output_counts[token] += 1
         if new := set(tokens) - self._seen:
             self._seen |= new
-            self._seen_ids = arrays.concatenate(self._seen_ids, arrays.integers(new))
+            self._seen_ids = np.append(self._seen_ids, arrays.integers(new))
 
     def apply(self, scores: Array, branch: Sequence[int]) -> None:
         """Penalise `scores` in place, as if `branch` had been emitted too."""

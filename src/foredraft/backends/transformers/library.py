@@ -31,6 +31,7 @@ Remember: TypeAlias = Callable[[int, Pair], Pair]
 State: TypeAlias = Any
 """A model's own cache."""
 
+_AUTO_MODEL: Any = transformers.AutoModelForCausalLM
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNLIMITED_CONTEXT = 1 << 17
@@ -70,7 +71,7 @@ def load(checkpoint: Checkpoint, dtype: str, device: torch.device, shards: int =
             tensors = {name: _LazyTensor(weights, name) for name in weights.names}
             from_pretrained = partial(type(empty).from_pretrained, None, config=empty.config, state_dict=tensors)
         else:
-            from_pretrained = partial(_auto_class().from_pretrained, folder, config=config, use_safetensors=True)
+            from_pretrained = partial(_AUTO_MODEL.from_pretrained, folder, config=config, use_safetensors=True)
         module, report = from_pretrained(
             dtype=_dtype(config, dtype),
             local_files_only=True,
@@ -280,11 +281,7 @@ class _LazyTensor:
 
 def _without_weights(config: Any, dtype: str) -> Any:
     with torch.device("meta"):
-        return _auto_class().from_config(config, dtype=_dtype(config, dtype), trust_remote_code=False)
-
-
-def _auto_class() -> Any:
-    return transformers.AutoModelForCausalLM
+        return _AUTO_MODEL.from_config(config, dtype=_dtype(config, dtype), trust_remote_code=False)
 
 
 def _folder_of(checkpoint: Checkpoint) -> Path:

@@ -40,10 +40,6 @@ class TransformersBackend:
         if threads:
             torch.set_num_threads(threads)
 
-    @property
-    def threads(self) -> int:
-        return torch.get_num_threads()
-
     def max_context(self, checkpoint: Checkpoint) -> int:
         """The longest context, from the config alone. Raises if this backend cannot run the model."""
         return self._outline(checkpoint).max_context
@@ -129,8 +125,8 @@ class TransformersBackend:
                 f"{checkpoint.name} needs {machine.format_bytes(needed)} of memory on {device} and "
                 f"{machine.format_bytes(free)} is available; free some, or use more devices or a smaller model"
             )
-        if not self._threads and self.threads > machine.default_threads():  # torch overlooks a container's quota
-            torch.set_num_threads(machine.default_threads())
+        if not self._threads and torch.get_num_threads() > machine.default_threads():
+            torch.set_num_threads(machine.default_threads())  # torch overlooks a container's quota
 
     def _outline(self, checkpoint: Checkpoint) -> library.Outline:
         if checkpoint not in self._outlines:

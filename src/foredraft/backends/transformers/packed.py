@@ -39,7 +39,7 @@ class PackedCache(Rows):
         return fork
 
     def close(self) -> None:
-        self.clear()
+        super().close()
         self.storage = Storage()
 
 

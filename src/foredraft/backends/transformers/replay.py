@@ -19,6 +19,7 @@ from foredraft.backends.transformers import library
 from foredraft.backends.transformers.library import Network, State
 from foredraft.backends.transformers.model import TorchModel
 from foredraft.core import Feed
+from foredraft.engine.prefixes import shared_length
 
 _MOST_REPLAYED = 8
 """With more tokens than this to read again, they get a pass of their own, which moves the kept state on."""
@@ -46,8 +47,7 @@ class Reading:
 
     def cut_to(self, text: Sequence[int]) -> Reading | None:
         """A reading of as much of this text as `text` shares, if the state can go back that far."""
-        shared = next((i for i, (a, b) in enumerate(zip(self.text, text, strict=False)) if a != b), None)
-        length = min(len(self.text), len(text)) if shared is None else shared
+        length = shared_length(self.text, text)
         if length == len(self.text):
             return self
         state = library.rewound(self.state, length) if length else None
@@ -77,7 +77,7 @@ class ReplayCache(Rows):
         return ReplayCache(text, base.copy()) if base else ReplayCache()
 
     def close(self) -> None:
-        self.clear()
+        super().close()
         self.base, self.tip = Reading(), None
 
 
