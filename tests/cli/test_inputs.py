@@ -37,6 +37,12 @@ def test_utf8_is_never_misread(text):
     assert decode(text.encode(), "f") == text.removesuffix("\n")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_terminals_coloured_log_is_text(encoding):
+    log = "\x1b[31merreur: déjà vu\x1b[0m\n" * 3
+    assert decode(log.encode(encoding), "f") == log[:-1]
+
+
 def test_only_the_last_line_end_is_dropped():
     assert decode(b"def f():\n\n", "f") == "def f():\n"
 
@@ -49,6 +55,7 @@ def test_only_the_last_line_end_is_dropped():
         bytes(64),
         "hi".encode("utf-16")[:-1],
         b"\x81",
+        "café".encode("utf-8-sig") + b"\xff\n",
     ],
 )
 def test_binary_is_refused(data):

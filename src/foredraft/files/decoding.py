@@ -1,5 +1,6 @@
 """Turns the bytes of a user's file into text. chardet tells which encoding they are in."""
 
+import codecs
 import logging
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ logger = logging.getLogger("foredraft")
 
 MAX_BYTES = 16 * 2**20
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SHORTEST_SAMPLE = 16
 # Control characters that not even a terminal's log holds.
 _BINARY = re.compile("[\x00-\x06\x10-\x19]")
@@ -34,7 +35,7 @@ def decode(data: bytes, source: str, limit: int = MAX_BYTES, *, keep_damage: boo
         raise RequestError(f"{source} is larger than {limit // 2**20} MiB; pass a shorter text")
     not_text = RequestError(f"{source} is not text; save it as plain UTF-8")
     encoding = encoding_of(data)
-    damaged = keep_damage and encoding in ("utf-8", "utf-8-sig", "cp1252") and _is_mostly_utf8(data)
+    damaged = keep_damage and encoding in ("utf-8", "cp1252") and _is_mostly_utf8(data)
     try:
         text = data.decode("utf-8", "surrogateescape") if damaged else data.decode(encoding)
     except UnicodeDecodeError:
@@ -49,9 +50,12 @@ def decode(data: bytes, source: str, limit: int = MAX_BYTES, *, keep_damage: boo
 def encoding_of(data: bytes) -> str:
     import chardet  # slow to import, and --help does without
 
+    if data.startswith(codecs.BOM_UTF8):  # after one stray byte, chardet would read even the mark as Windows-1252
+        return "utf-8"
     sample = data * (1 + _SHORTEST_SAMPLE // (len(data) or 1))  # chardet needs several characters to see UTF-16
     found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "utf-8"  # it names none for text that starts like a PDF, or for a terminal's log
+    # It names none for text that starts like a PDF, or for a terminal's log.
+    return found["encoding"] or ("utf-8" if _is_mostly_utf8(data) else "cp1252")
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
