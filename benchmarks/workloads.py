@@ -36,6 +36,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=positive, default=default_threads(), help="for every engine")
     add("--max-tokens", type=positive, help="the longest reply (default: 128, or 256 for edit)")
     add("--no-think", action="store_true", help="ask a reasoning model to answer at once")
+    add("--no-stops", action="store_true", help="drop the stop strings, for a model that writes one at once")
     add("--tuning", action="store_true", help=f"leave out the {_REPORTED} prompts of the published figures")
 
 
@@ -48,6 +49,8 @@ def requests_for(name: str, count: int, tokenize: Any, flags: argparse.Namespace
     if count > len(prompts):
         raise ForedraftError(f"{name} has only {len(prompts)} prompts, not {count}; ask for fewer")
     options = options | {"max_tokens": flags.max_tokens or options["max_tokens"]}
+    if flags.no_stops:
+        options["stop"] = ()
     template = {"enable_thinking": False} if flags.no_think else None
     return [
         Request(tokenize(prompt, chat_template_kwargs=template), seed, **options)
