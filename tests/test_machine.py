@@ -68,6 +68,9 @@ def test_the_tightest_quota_above_the_process_caps_the_threads(linux, files, thr
         (MEMINFO | V2 | group("pod/app", memory_max="max", memory_current=GB), 16 * GB),
         (MEMINFO | V2 | group("pod/app", memory_max=64 * GB, memory_current=GB), 16 * GB),
         (MEMINFO | V2 | group("pod/app", memory_max=GB, memory_current=2 * GB), 0),
+        (MEMINFO | V2 | group("pod/app", memory_max="max", memory_high=3 * GB, memory_current=GB), 2 * GB),
+        (MEMINFO | V2 | group("pod", memory_max=8 * GB, memory_high=3 * GB, memory_current=GB), 2 * GB),
+        (MEMINFO | V2 | group("pod/app", memory_max=2 * GB, memory_high="max", memory_current=GB), GB),
         (V2 | group("pod/app", memory_max=4 * GB) | group("pod", memory_max=8 * GB, memory_current=7 * GB), GB),
         (V1 | group("memory/pod/app", memory_limit_in_bytes=2**63 - 4096, memory_usage_in_bytes=GB), None),
     ],
@@ -82,6 +85,12 @@ def test_page_cache_counts_as_available_but_shared_memory_does_not(linux):
     assert machine.available_memory(linux(MEMINFO | V2 | files)) == 6 * GB
 
 
+def test_only_the_reclaimable_part_of_the_slab_is_available(linux):
+    stat = f"anon {GB}\nslab_reclaimable {4 * GB}\nslab_unreclaimable {2 * GB}\nslab {6 * GB}"
+    files = group("pod/app", memory_max=8 * GB, memory_current=7 * GB, memory_stat=stat)
+    assert machine.available_memory(linux(MEMINFO | V2 | files)) == 5 * GB
+
+
 def test_cgroup_v1_counts_the_page_cache_of_the_whole_subtree(linux):
     stat = f"inactive_file 0\ntotal_inactive_file {2 * GB}\ntotal_active_file {GB}"
     files = group("memory", memory_limit_in_bytes=8 * GB, memory_usage_in_bytes=7 * GB, memory_stat=stat)
@@ -90,10 +99,12 @@ def test_cgroup_v1_counts_the_page_cache_of_the_whole_subtree(linux):
 
 def test_macos_asks_its_own_tools(tmp_path, monkeypatch):
     report = "Statistics: (page size of 16384 bytes)\nPages free:   10.\nPages active:  500.\nPages inactive:  20.\n"
-    outputs = {"/usr/bin/vm_stat": report, "/usr/sbin/sysctl": "6"}
+    outputs = {"/usr/bin/vm_stat": report, "hw.perflevel0.physicalcpu": "6", "hw.physicalcpu": "10"}
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(machine, "_output", lambda program, *arguments: outputs.get(program, ""))
+    monkeypatch.setattr(machine, "_output", lambda *command: outputs.get(command[-1], ""))
     assert (machine.default_threads(tmp_path), machine.available_memory()) == (6, 30 * 16384)
+    del outputs["hw.perflevel0.physicalcpu"]
+    assert machine.default_threads(tmp_path) == 10
     outputs.clear()
     assert (machine.default_threads(tmp_path), machine.available_memory()) == (os.cpu_count(), None)
 

@@ -12,8 +12,13 @@ from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
 
-# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of memory.stat's whole-subtree counters.
-_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+_MEMORY_LIMITS = {
+    "memory.max": "memory.current",
+    "memory.high": "memory.current",  # past this, the kernel stalls every allocation
+    "memory.limit_in_bytes": "memory.usage_in_bytes",  # cgroup v1
+}
+"""The files that hold a limit, each with the file that holds the usage."""
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 _NO_MEMORY_LIMIT = 1 << 60  # cgroup v1 spells "unlimited" as a number near 2**63.
 _GPU_DEVICES = ("dev/nvidiactl", "dev/dxg", "dev/kfd", "dev/nvhost-ctrl")  # NVIDIA, WSL, ROCm, Jetson
 
@@ -47,7 +52,9 @@ def default_threads(root: Path = _ROOT) -> int:
     A fractional quota rounds down, since the kernel pauses every thread of a group that overspends.
     """
     if sys.platform == "darwin":
-        cores = _integer(_output("/usr/sbin/sysctl", "-n", "hw.physicalcpu"))
+        # Level 0 is the fastest cores; a pass would wait for the efficiency cores. macOS 11 has no levels.
+        names = ("hw.perflevel0.physicalcpu", "hw.physicalcpu")
+        cores = next(filter(None, (_integer(_output("/usr/sbin/sysctl", "-n", name)) for name in names)), None)
     else:
         cores = _physical_cores(root)
     return max(1, min([cores or os.cpu_count() or 1, *_cpu_quotas(root)]))
@@ -90,13 +97,14 @@ def _cpu_quotas(root: Path) -> Iterator[int]:
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:
     for group in _cgroups(root, "memory"):
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
+        for limit_file, usage_file in _MEMORY_LIMITS.items():
             limit = _integer(_read(group / limit_file))
             if limit is None or limit >= _NO_MEMORY_LIMIT:
                 continue
             stat = _counters(_read(group / "memory.stat"))
-            page_cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
-            pinned = max(0, (_integer(_read(group / usage_file)) or 0) - page_cache)
+            # In cgroup v1, only the "total" counters include the groups below.
+            reclaimable = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _RECLAIMABLE)
+            pinned = max(0, (_integer(_read(group / usage_file)) or 0) - reclaimable)
             yield max(0, limit - pinned)
 
 
