@@ -31,6 +31,7 @@ ROPES = {
     "old llama3": {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
     "empty scaling": {"rope_scaling": {}, "rope_parameters": {"rope_theta": 50.0}},
     "two trained lengths": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "original_max_position_embeddings": 16},
+    "llama3 with no trained length": {"rope_scaling": {"rope_type": "llama3", **dict(list(LLAMA3.items())[:3])}},
     "yarn": {"rope_scaling": YARN},
     "yarn untruncated": {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8.0}},
     "yarn with an implied factor": {"rope_parameters": YARN | {"factor": None}},

@@ -60,7 +60,7 @@ class Config:
     def section(self, *keys: str) -> Config:
         """A nested object, which is empty if absent."""
         values = self._find(keys, None, "an object", lambda raw: isinstance(raw, dict))
-        return Config(values or {}, self.source, self._file, f"{self._prefix}{self._spelling(keys)}.")
+        return Config(values or {}, self.source, self._file, f"{self._prefix}{self.spelling(*keys)}.")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
         """These values for the keys that are absent. A key that is null stays so."""
@@ -74,11 +74,12 @@ class Config:
         found = reprlib.repr(self.get(key))
         return ModelError(f"{self.source}: {self._prefix}{key} in {self._file} is {found}; it must be {expected}")
 
-    def _spelling(self, keys: tuple[str, ...]) -> str:
+    def spelling(self, *keys: str) -> str:
+        """The one of `keys` that a getter reads."""
         return next((key for key in keys if self.get(key) is not None), keys[0])
 
     def _find(self, keys: tuple[str, ...], default: object, expected: str, accepts: Callable[[Any], bool]) -> Any:
-        key = self._spelling(keys)
+        key = self.spelling(*keys)
         value = self.get(key)
         if value is None and default is _REQUIRED:
             names = " or ".join(self._prefix + key for key in keys)

@@ -8,21 +8,23 @@ from foredraft.checkpoint import Config
 from foredraft.models import rope, settings
 from foredraft.models.builder import GraphBuilder
 from foredraft.models.graph import Graph, Naming, Rotation, Value
-from foredraft.models.settings import MAX_COUNT, MAX_POSITIONS, SLIDING, size
+from foredraft.models.settings import MAX_COUNT, SLIDING, size
+
+_LLAMA = settings.sizes(32_000, 4096, 11_008, 32, 32) | {"max_position_embeddings": 2048}
 
 
 class Decoder(GraphBuilder):
     """A builder that knows the usual config keys and tensor names. A `layer` is a prefix such as "layers.3".
 
-    `defaults` are what transformers assumes for this family where the config lacks a key.
+    `defaults` are what transformers assumes for a key that the config lacks, where this family differs from Llama.
     """
 
     def __init__(self, config: Config, defaults: Mapping[str, object]) -> None:
-        config = self.config = config.with_defaults(defaults)
+        config = self.config = config.with_defaults(defaults).with_defaults(_LLAMA)
         tied = config.flag("tie_word_embeddings", default=False)
         super().__init__(
             vocab_size=size(config, "vocab_size"),
-            max_context=size(config, "max_position_embeddings", limit=MAX_POSITIONS),
+            max_context=settings.context_length(config),
             naming=Naming(
                 prefixes=("", "model."),
                 unused=r"rotary_emb\.inv_freq$",
@@ -33,7 +35,7 @@ class Decoder(GraphBuilder):
         self.width, self.inner = size(config, "hidden_size"), size(config, "intermediate_size")
         self.heads = size(config, "num_attention_heads", limit=MAX_COUNT)
         self.kv_heads, self.head_dim = self.head_shape(config)
-        self.epsilon = settings.positive(config, "rms_norm_eps", 1e-6)
+        self.epsilon = settings.constant(config, "rms_norm_eps", 1e-6)
         key = "hidden_activation" if "hidden_activation" in defaults else "hidden_act"
         self.activation = settings.activation(config, key, str(defaults.get(key, "silu")))
 
@@ -53,7 +55,7 @@ class Decoder(GraphBuilder):
     def rotation(self, settings: Config | None = None, head_dim: int | None = None) -> Rotation:
         """By default, the config's one rope. Unscaled, it turns the whole head, as it does in transformers' Llama."""
         settings = settings or rope.rope_settings(self.config, 10_000.0)
-        if rope.rope_type(settings) == "default" and rope.rotated_share(settings) < 1:
+        if rope.rope_type(settings) == "default" and settings.get("partial_rotary_factor") not in (None, 1):
             self.notices.append("sets partial_rotary_factor, which this family ignores, as it does in transformers")
             settings = settings.overridden({"partial_rotary_factor": 1.0})
         return self.partial_rotation(settings, head_dim)
@@ -61,6 +63,8 @@ class Decoder(GraphBuilder):
     def partial_rotation(self, settings: Config, head_dim: int | None = None) -> Rotation:
         """A rope that may turn only the start of each head, whatever its type."""
         rotation = rope.rotation(settings, head_dim or self.head_dim)
+        if rope.rope_type(settings) == "default" and settings.get("type") not in (None, "default"):
+            self.notices.append("names its rope scaling under `type`, which is ignored here, as it is in transformers")
         if rope.rope_type(settings) == "longrope":
             # Past the switch, even earlier rows get other frequencies, so no cached key could be used again.
             switch = max(int(settings.number("original_max_position_embeddings")), 2)

@@ -179,7 +179,7 @@ class Naming:
     prefixes: tuple[str, ...]
     """What may come before a name."""
     unused: str
-    """A regular expression that finds the tensors which no op needs."""
+    """A regular expression for the tensors that checkpoints usually hold and no op needs. These get no notice."""
     tied: tuple[str, str] | None
     """The embedding's and the output matrix's names, if a checkpoint may store only one of them."""
 

@@ -11,38 +11,41 @@ from numpy.typing import NDArray
 
 from foredraft.checkpoint import Config
 from foredraft.models.graph import Rotation
-from foredraft.models.settings import FULL, MAX_POSITIONS, SLIDING, Unsupported, positive, size
+from foredraft.models.settings import FULL, SLIDING, Unsupported, context_length, positive
 
 Frequencies: TypeAlias = NDArray[Any]
 
 
 def rope_settings(config: Config, theta: float) -> Config:
     """The one rope of all layers, with the keys that older configs keep at the top level. `theta` is the default."""
-    key = "rope_scaling" if config.section("rope_scaling").keys() else "rope_parameters"
-    rope = config.section(key)
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if nested := [kind for kind in (FULL, SLIDING) if rope.has(kind)]:
         raise Unsupported(config, f"a separate rope for {nested[0]} layers", ["one rope for all layers"])
     rope = _completed(rope, config, positive(config, "rope_theta", theta))
     original = "original_max_position_embeddings"
-    return rope if config.get(original) is None else rope.overridden({original: positive(config, original)})
+    if config.get(original) is None or rope_type(rope) in ("default", "linear", "proportional"):
+        return rope
+    return rope.overridden({original: positive(config, original)})
 
 
 def rope_settings_by_layer_type(config: Config, thetas: Mapping[str, float]) -> dict[str, Config]:
     """A rope for each of FULL and SLIDING. An older config's `rope_scaling` is for the full layers alone."""
     both = config.section("rope_parameters")
     if both.keys() and not (both.has(FULL) or both.has(SLIDING)):
-        raise config.invalid("rope_parameters", f"an object with the keys {FULL} and {SLIDING}")
+        raise Unsupported(config, "one rope_parameters for all layers", [f"one each for {FULL} and {SLIDING}"])
     ropes = {kind: both.section(kind) for kind in thetas}
-    if (scaling := config.section("rope_scaling")).keys():
-        ropes[FULL] = scaling.with_defaults(both.get(FULL) or {})
-    return {kind: _completed(rope, config, thetas[kind]) for kind, rope in ropes.items()}
+    if config.get("rope_scaling"):
+        plain = both.get(FULL) if both.has(FULL) else {"rope_type": "default"}
+        ropes[FULL] = config.section("rope_scaling").with_defaults(plain or {})
+    truncate = {"truncate": both.get("truncate") if both.has("truncate") else True}  # transformers looks only here
+    return {kind: _completed(rope, config, thetas[kind]).overridden(truncate) for kind, rope in ropes.items()}
 
 
 def _completed(rope: Config, config: Config, theta: float) -> Config:
-    context = size(config, "max_position_embeddings", limit=MAX_POSITIONS)
+    context = context_length(config)
     defaults = {
         "rope_theta": theta,
-        "partial_rotary_factor": positive(config, "partial_rotary_factor", 1.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": context,
     }
     return rope.with_defaults(defaults).overridden({"max_position_embeddings": context})
@@ -52,7 +55,7 @@ def rope_type(rope: Config) -> str:
     return rope.text("rope_type", "type", default="default")
 
 
-def rotated_share(rope: Config) -> float:
+def _rotated_share(rope: Config) -> float:
     if (share := positive(rope, "partial_rotary_factor", 1.0)) > 1:
         raise rope.invalid("partial_rotary_factor", "at most 1")
     return share
@@ -62,7 +65,7 @@ def rotation(rope: Config, head_dim: int) -> Rotation:
     kind = rope_type(rope)
     if kind not in _VARIANTS:
         raise Unsupported(rope, f"{kind!r} rope scaling", [f"{' or '.join(_VARIANTS)} rope"])
-    rotated = head_dim if kind == "proportional" else int(head_dim * rotated_share(rope))
+    rotated = head_dim if kind == "proportional" else int(head_dim * _rotated_share(rope))
     if rotated % 2 or not rotated:
         raise Unsupported(rope, f"rotating {rotated} dimensions of each head", ["an even number of them"])
     with np.errstate(all="ignore"):
@@ -75,7 +78,7 @@ def _llama3(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
     """Pairs that turn often within the training context keep their speed, slow ones are stretched, others blend."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     if high < low:
-        raise rope.invalid("high_freq_factor", "at least low_freq_factor")
+        raise Unsupported(rope, "a high_freq_factor below low_freq_factor", ["the usual order"])
     turns = positive(rope, "original_max_position_embeddings") * plain / (2 * math.pi)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return kept * plain + (1 - kept) * plain / positive(rope, "factor"), 1.0
@@ -107,7 +110,7 @@ def _yarn(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
 
 
 def _longrope(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
-    """The frequencies for short texts only. See `Decoder.rotation`."""
+    """The frequencies for short texts only. `Decoder.partial_rotation` ends the context where they would change."""
     factor, context = _stretch(rope)
     divisors = rope.get("short_factor")
     fits = isinstance(divisors, list) and len(divisors) == len(plain)
@@ -119,7 +122,7 @@ def _longrope(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
 
 def _proportional(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
     """The whole head's frequencies, with the slowest pairs held still."""
-    turning = np.arange(len(plain)) < int(rotated_share(rope) * len(plain))
+    turning = np.arange(len(plain)) < int(_rotated_share(rope) * len(plain))
     return turning * plain / positive(rope, "factor", 1.0), 1.0
 
 

@@ -40,11 +40,23 @@ def not_a_language_model(config: Config, feature: str, choice: str) -> ModelErro
     return ModelError(str(Unsupported(config, feature, [choice])))
 
 
+def sizes(vocab: int, hidden: int, intermediate: int, layers: int, heads: int) -> dict[str, object]:
+    """A family's default sizes, under their config keys."""
+    widths = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": intermediate}
+    return {**widths, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
 def size(config: Config, *keys: str, default: int | None = None, limit: int = MAX_WIDTH) -> int:
     value = config.integer(*keys) if default is None else config.integer(*keys, default=default)
     if not 1 <= value <= limit:
-        raise config.invalid(keys[0], f"from 1 to {limit}")
+        raise config.invalid(config.spelling(*keys), f"from 1 to {limit}")
     return value
+
+
+def context_length(config: Config) -> int:
+    if (length := config.integer("max_position_embeddings")) > MAX_POSITIONS:
+        raise Unsupported(config, f"max_position_embeddings over {MAX_POSITIONS}", ["a shorter context"])
+    return length
 
 
 def positive(config: Config, key: str, default: float | None = None) -> float:
@@ -52,6 +64,13 @@ def positive(config: Config, key: str, default: float | None = None) -> float:
     if not 1e-30 <= value <= 1e30:
         raise config.invalid(key, "a positive number")
     return value
+
+
+def constant(config: Config, key: str, default: float) -> float:
+    """An epsilon or a multiplier. transformers runs one that is zero, and the kernels do not."""
+    if config.number(key, default=default) == 0:
+        raise Unsupported(config, f"{key} of 0", ["a positive one"])
+    return positive(config, key, default)
 
 
 def optional_positive(config: Config, key: str) -> float | None:

@@ -1,6 +1,7 @@
 """The model families, each a function from a config to a Graph."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 
 from foredraft.checkpoint import Config
@@ -16,7 +17,7 @@ FAMILIES: Mapping[str, Callable[[Config], Graph]] = {
     "granite": granite.granite3,
     "granitemoehybrid": granite.granite4,
     "llama": llama.llama,
-    "ministral": mistral.mistral,
+    "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
     "olmo2": olmo.olmo2,
@@ -36,10 +37,14 @@ _TEXT_MODELS: Mapping[str, Mapping[str, object]] = {
 """The multimodal families, each with what it overrides in its `text_config`."""
 _TEXT_PREFIXES = ("", "model.language_model.", "language_model.model.", "language_model.")
 _OTHER_MODALITIES = r"^(?!(model\.)?language_model\.|lm_head\.)"
+_OTHER_HEADS = re.compile(r"Classification|QuestionAnswering")
+_MISTRALS = ("mistral", "ministral", "ministral3")
 
 
 def text_config(config: Config) -> Config:
     """The language model's settings. A multimodal checkpoint keeps them beside those of its other parts."""
+    if config.model_type == "mistral" and config.has("layer_types"):  # AutoConfig's rule, for the top level only
+        return config.overridden({"model_type": "ministral"})
     if config.model_type not in _TEXT_MODELS:
         return config
     tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", default=True)}
@@ -52,15 +57,21 @@ def graph_for(config: Config) -> Graph:
     text = text_config(config)
     if text.model_type not in FAMILIES:
         raise Unsupported(config, f"the {text.model_type!r} architecture", FAMILIES)
-    classes, generates = config.get("architectures"), ("CausalLM", "ConditionalGeneration", "Model")
-    if isinstance(classes, list) and classes and not any(str(name).endswith(generates) for name in classes):
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and all(_OTHER_HEADS.search(str(name)) for name in classes):
         raise not_a_language_model(config, f"the head of {classes[0]!r}", "a language-modelling head")
-    if not text.flag("is_causal", default=True):
+    if not text.flag("is_causal", default=not text.has("is_causal")):
         raise not_a_language_model(config, "attention to later tokens (is_causal is false)", "causal attention")
     if text.get("use_bidirectional_attention") in (True, "all"):
         raise not_a_language_model(config, "use_bidirectional_attention", "causal attention")
+    by_layer = text.section("per_layer_config")
+    if not text.model_type.startswith("gemma4") and any(map(by_layer.get, by_layer.keys())):
+        raise Unsupported(config, "per_layer_config in this family", ["the same settings in every layer"])
+    if config.model_type not in _TEXT_MODELS:
+        return FAMILIES[text.model_type](text)
+    # Mistral 3's head would leave out what another family's does, and its default language model is its own.
+    if config.model_type == "mistral3" and not (config.get("text_config") and text.model_type in _MISTRALS):
+        raise Unsupported(config, "this text_config in Mistral 3", [f"one of {' or '.join(_MISTRALS)}"])
     graph = FAMILIES[text.model_type](text)
-    if text is config:
-        return graph
     unused = f"{graph.naming.unused}|{_OTHER_MODALITIES}"
     return dataclasses.replace(graph, naming=dataclasses.replace(graph.naming, prefixes=_TEXT_PREFIXES, unused=unused))

@@ -6,14 +6,9 @@ from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph, Value
 from foredraft.models.rope import rope_settings_by_layer_type
-from foredraft.models.settings import FULL, SLIDING, optional_positive, positive
+from foredraft.models.settings import FULL, SLIDING, optional_positive, positive, sizes
 
-DEFAULTS = {  # published multimodal configs leave out whatever equals these
-    "vocab_size": 262_208,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
+DEFAULTS = sizes(262_208, 2304, 9216, 26, 8) | {  # published multimodal configs leave out whatever equals these
     "num_key_value_heads": 4,
     "head_dim": 256,
     "hidden_activation": "gelu_pytorch_tanh",
@@ -32,7 +27,7 @@ def gemma3(config: Config) -> Graph:
     net, bias = _Gemma3Decoder(config, DEFAULTS), config.flag("attention_bias", default=False)
     thetas = {FULL: positive(config, "rope_theta", 1e6), SLIDING: positive(config, "rope_local_base_freq", 1e4)}
     rotations = {kind: net.rotation(rope) for kind, rope in rope_settings_by_layer_type(net.config, thetas).items()}
-    pattern = config.integer("sliding_window_pattern", default=6)
+    pattern = 6 if config.get("layer_types") else config.integer("sliding_window_pattern", default=6)
     scale = positive(config, "query_pre_attn_scalar", 256) ** -0.5
 
     x = net.scale(net.tokens(), math.sqrt(net.width))

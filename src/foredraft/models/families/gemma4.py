@@ -8,19 +8,22 @@ from foredraft.models.blocks import Decoder
 from foredraft.models.families import gemma3
 from foredraft.models.graph import Graph, KeyValues, Value, Vector
 from foredraft.models.rope import rope_settings_by_layer_type
-from foredraft.models.settings import FULL, MAX_COUNT, SLIDING, Unsupported, optional_positive, size
+from foredraft.models.settings import FULL, MAX_COUNT, SLIDING, Unsupported, optional_positive, positive, size
 
 _DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512}
-_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}}
+_ROPES = {
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
+}
 _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 
 
 def gemma4(config: Config) -> Graph:
     if config.flag("enable_moe_block", default=False):
         raise Unsupported(config, "Gemma 4 with experts", ["dense layers"])
-    # transformers reads this family's rope from rope_parameters alone.
-    rope = {"rope_parameters": config.get("rope_parameters") or _ROPES, "rope_scaling": None}
-    net = Decoder(config.overridden(rope | {"partial_rotary_factor": None}), _DEFAULTS)
+    # In this family, transformers takes rope_scaling as another name for the whole of rope_parameters.
+    ropes = config.get("rope_scaling") or config.get("rope_parameters") or _ROPES
+    net = Decoder(config.overridden({"rope_parameters": ropes, "rope_scaling": None}), _DEFAULTS)
     kinds = [*net.layer_types(lambda index: (index + 1) % 6 != 0)[:-1], FULL]
     first_sharing = len(kinds) - config.integer("num_kv_shared_layers", default=0, minimum=0)
     if first_sharing < 1 or set(kinds[:first_sharing]) != set(kinds):
@@ -60,7 +63,8 @@ def _attention(
     kv_heads, head_dim = net.head_shape(config)
     if shared and (shared.heads, shared.head_dim) != (kv_heads, head_dim):
         raise config.invalid("per_layer_config", "the same for layers that share their keys")
-    rotation = net.rotation(rope_settings_by_layer_type(config, {FULL: 1e6, SLIDING: 1e4})[kind], head_dim)
+    theta = positive(config, "rope_theta", 1e6 if kind == FULL else 1e4)
+    rotation = net.rotation(rope_settings_by_layer_type(config, {kind: theta})[kind], head_dim)
     keys_are_values = kind == FULL and config.flag("attention_k_eq_v", default=False)
     parts = "q" if shared else "qk" if keys_are_values else "qkv"
     widths = {f"{name}.{part}_proj": (net.heads if part == "q" else kv_heads) * head_dim for part in parts}

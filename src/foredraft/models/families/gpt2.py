@@ -12,25 +12,27 @@ from foredraft.models.settings import MAX_COUNT, Unsupported, size
 def gpt2(config: Config) -> Graph:
     if config.flag("add_cross_attention", default=False):
         raise Unsupported(config, "cross-attention", ["a decoder alone"])
-    width = size(config, "n_embd", "hidden_size", default=768)
-    heads = size(config, "n_head", "num_attention_heads", default=12, limit=MAX_COUNT)
+    # Where a config has both spellings, transformers takes the one that other families use.
+    width = size(config, "hidden_size", "n_embd", default=768)
+    heads = size(config, "num_attention_heads", "n_head", default=12, limit=MAX_COUNT)
     if width % heads or width // heads > MAX_COUNT:
-        raise config.invalid("n_head", f"a divisor of the width, {width}, that leaves heads of at most {MAX_COUNT}")
+        key = config.spelling("num_attention_heads", "n_head")
+        raise config.invalid(key, f"a divisor of the width, {width}, that leaves heads of at most {MAX_COUNT}")
     inner = size(config, "n_inner", default=4 * width)
-    epsilon = settings.positive(config, "layer_norm_epsilon", 1e-5)
+    epsilon = settings.constant(config, "layer_norm_epsilon", 1e-5)
     activation = settings.activation(config, "activation_function", "gelu_new")
     scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", default=True) else 1.0
     scale_by_layer = config.flag("scale_attn_by_inverse_layer_idx", default=False)
     tied = ("wte.weight", "lm_head.weight") if config.flag("tie_word_embeddings", default=True) else None
     net = GraphBuilder(
         vocab_size=size(config, "vocab_size", default=50_257),
-        max_context=size(config, "n_positions", "max_position_embeddings", default=1024),
+        max_context=size(config, "max_position_embeddings", "n_positions", default=1024),
         naming=Naming(("", "transformer."), r"\.attn\.(masked_)?bias$", tied),
     )
     linear = partial(net.linear, bias=True, transposed=True)
 
     x = net.add(net.embed("wte", width), net.embed("wpe", width, "positions"))
-    for index in range(size(config, "n_layer", "num_hidden_layers", default=12, limit=MAX_COUNT)):
+    for index in range(size(config, "num_hidden_layers", "n_layer", default=12, limit=MAX_COUNT)):
         layer = f"h.{index}"
         qkv = linear(f"{layer}.attn.c_attn", net.layer_norm(f"{layer}.ln_1", x, epsilon), 3 * width)
         q, k, v = qkv.split(width, width, width)

@@ -5,23 +5,21 @@ from collections.abc import Callable
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph, Value
-from foredraft.models.settings import FULL, Unsupported, positive, size
-
-_DEFAULTS = {"max_position_embeddings": 2048}
+from foredraft.models.settings import FULL, Unsupported, constant, size
 
 
 def granite3(config: Config) -> Graph:
-    net, bias = Decoder(config, _DEFAULTS), config.flag("mlp_bias", default=False)
+    net, bias = Decoder(config, {}), config.flag("mlp_bias", default=False)
     return _granite(net, lambda layer, x: net.mlp(layer, x, bias=bias), rotates=True)
 
 
 def granite4(config: Config) -> Graph:
-    types = config.get("layer_types") or config.get("layers_block_type")
+    types = config.get(config.spelling("layers_block_type", "layer_types"))
     if not isinstance(types, list) or any(kind not in ("attention", FULL) for kind in types):
         raise Unsupported(config, "Granite with Mamba layers", ["attention in every layer"])
     if config.integer("num_local_experts", default=8, minimum=0):
         raise Unsupported(config, "Granite with experts", ["dense layers"])
-    net, inner = Decoder(config, _DEFAULTS), size(config, "shared_intermediate_size", default=1024)
+    net, inner = Decoder(config, {}), size(config, "shared_intermediate_size", default=1024)
 
     def mlp(layer: str, x: Value) -> Value:
         return net.fused_mlp(f"{layer}.shared_mlp.input_linear", f"{layer}.shared_mlp.output_linear", x, inner)
@@ -31,7 +29,7 @@ def granite4(config: Config) -> Graph:
 
 def _granite(net: Decoder, mlp: Callable[[str, Value], Value], *, rotates: bool) -> Graph:
     keys = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
-    embedding, attention, residual, logits = (positive(net.config, key, 1.0) for key in keys)
+    embedding, attention, residual, logits = (constant(net.config, key, 1.0) for key in keys)
     rotation, bias = net.rotation() if rotates else None, net.config.flag("attention_bias", default=False)
 
     x = net.scale(net.tokens(), embedding)

@@ -6,7 +6,7 @@ from foredraft.models.graph import Graph
 
 
 def llama(config: Config) -> Graph:
-    net = Decoder(config, {"max_position_embeddings": 2048})
+    net = Decoder(config, {})
     bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
     rotation = net.rotation()
 

@@ -6,9 +6,10 @@ from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph, Steps
 from foredraft.models.rope import rope_settings
-from foredraft.models.settings import MAX_COUNT, positive
+from foredraft.models.settings import MAX_COUNT, Unsupported, positive, sizes
 
-_MINISTRAL3 = {"max_position_embeddings": 262_144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+_MISTRAL = sizes(32_000, 4096, 14_336, 32, 32) | {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
+_MINISTRAL3 = _MISTRAL | {"vocab_size": 131_072, "num_hidden_layers": 34, "max_position_embeddings": 262_144}
 _MINISTRAL3_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
@@ -21,7 +22,11 @@ _MINISTRAL3_ROPE = {
 
 
 def mistral(config: Config) -> Graph:
-    net = Decoder(config, {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096})
+    return ministral(config.overridden({"layer_types": None}))
+
+
+def ministral(config: Config) -> Graph:
+    net = Decoder(config, _MISTRAL | {"sliding_window": 4096})
     rotation = net.rotation()
 
     x = net.tokens()
@@ -35,12 +40,12 @@ def mistral(config: Config) -> Graph:
 def ministral3(config: Config) -> Graph:
     if config.get("rope_parameters") is None:
         config = config.overridden({"rope_parameters": _MINISTRAL3_ROPE})
-    net = Decoder(config, _MINISTRAL3)
+    net = Decoder(config, _MINISTRAL3 | {"head_dim": 128, "rms_norm_eps": 1e-5})
     rope = rope_settings(net.config, 10_000.0)
     rotation = net.rotation(rope)
     beta, period = rope.number("llama_4_scaling_beta"), math.ceil(positive(rope, "original_max_position_embeddings"))
     if not period <= 1 << 40 or net.max_context > period * MAX_COUNT:
-        raise rope.invalid("original_max_position_embeddings", "the length that the model was trained on")
+        raise Unsupported(rope, "this original_max_position_embeddings", ["one nearer to its context length"])
     sharpening = Steps(tuple(1 + beta * math.log1p(step) for step in range(net.max_context // period + 1)), period)
 
     x = net.tokens()

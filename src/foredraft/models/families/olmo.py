@@ -8,7 +8,7 @@ from foredraft.models.graph import Graph, Rotation
 from foredraft.models.rope import rope_settings_by_layer_type
 from foredraft.models.settings import FULL, SLIDING, positive
 
-_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
+_DEFAULTS = {"vocab_size": 50_304, "rms_norm_eps": 1e-5}
 
 
 def olmo2(config: Config) -> Graph:

@@ -4,12 +4,13 @@ from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph
 from foredraft.models.rope import rope_settings, rope_type
+from foredraft.models.settings import sizes
 
 _DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 
 
 def phi3(config: Config) -> Graph:
-    net = Decoder(config, _DEFAULTS)
+    net = Decoder(config, sizes(32_064, 3072, 8192, 32, 32) | _DEFAULTS)
     rope = rope_settings(net.config, 10_000.0)
     if rope_type(rope) in ("su", "yarn"):  # LongRoPE's earlier names in this family
         rope = rope.overridden({"rope_type": "longrope"})

@@ -3,8 +3,10 @@
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph
+from foredraft.models.settings import sizes
 
-_DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+_DEFAULTS = sizes(151_936, 4096, 22_016, 32, 32)
+_DEFAULTS |= {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
 
 
 def qwen2(config: Config) -> Graph:

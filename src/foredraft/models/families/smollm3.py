@@ -4,10 +4,13 @@ from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import Graph
 from foredraft.models.rope import rope_settings
+from foredraft.models.settings import sizes
+
+_DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "tie_word_embeddings": True}
 
 
 def smollm3(config: Config) -> Graph:
-    net = Decoder(config, {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "tie_word_embeddings": True})
+    net = Decoder(config, sizes(128_256, 2048, 11_008, 36, 16) | _DEFAULTS)
     bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
     rotation, rotates = net.rotation(rope_settings(net.config, 2e6)), _rotating_layers(config, len(net.layers))
     slides = config.flag("use_sliding_window", default=False)
