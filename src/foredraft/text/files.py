@@ -7,16 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from foredraft.errors import ModelError, one_line
 
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_DEFAULT_TOKENS = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+}
+"""The special tokens that each of transformers' classes assumes where the files name none."""
+_USUAL_CLASS = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_USUAL_CLASS |= dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "GemmaTokenizer")
+_FILE_AS_IT_IS = ("mistral", "ministral", "mixtral", "phi3", "phimoe", "granite", "olmo2", "olmo3", "jamba", "ernie4_5")
+"""How the model types begin for which transformers overrules the class that the checkpoint names."""
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    backend: tokenizers.Tokenizer
+    backend: Tokenizer
     special_tokens: dict[str, str]
     """The special tokens' text, by their names in a chat template, such as `bos_token`."""
     templates: dict[str, str]
@@ -28,60 +40,106 @@ def read_tokenizer_files(folder: Path, name: str) -> TokenizerFiles:
     if source is None:
         raise ModelError(f"{name} has no tokenizer.json; load its tokenizer with transformers and save it again")
     try:
-        backend = tokenizers.Tokenizer.from_str(source)
+        backend = Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
         raise _corrupt(name, "tokenizer.json", error) from error
     backend.no_truncation()
     backend.no_padding()
 
     config = _read_object(folder / "tokenizer_config.json", name)
-    if "added_tokens_decoder" not in config:  # the older layout, in which the map has the last word
-        config |= _read_object(folder / "special_tokens_map.json", name)
+    older_map, older_added = (
+        {} if "added_tokens_decoder" in config else _read_object(folder / file, name)
+        for file in ("special_tokens_map.json", "added_tokens.json")
+    )
+    kind = _tokenizer_class(_read_object(folder / "config.json", name), config)
+    if kind == "LlamaTokenizer" and not getattr(backend.model, "byte_fallback", False):
+        kind = ""  # a byte-level tokenizer that borrows the name
+    defaults = {
+        key: text for key, text in _DEFAULT_TOKENS.get(kind, {}).items() if backend.token_to_id(text) is not None
+    }
     try:
-        special_tokens = _named_tokens(config)
-        _add_configured_tokens(backend, config, special_tokens)
-        _follow_llama_spacing(backend, config)
+        _follow_spacing(backend, config, kind)
+        named, unnamed = _special_tokens(defaults | config, older_map)
+        listed = _listed_tokens(backend, config, older_added, {token.content for token in (*named.values(), *unnamed)})
+        backend = _add_tokens(backend, listed, list(named.values()), unnamed, kind)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _corrupt(name, "tokenizer_config.json", "its special tokens are malformed") from error
+    special_tokens = {key: token.content for key, token in named.items()}
     return TokenizerFiles(backend, special_tokens, _read_templates(folder, name, config))
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    named = {key: value for key, value in config.items() if key.endswith("_token")}
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
-        named |= extra
-    return {key: _added_token(value).content for key, value in named.items() if isinstance(value, str | dict)}
+def _tokenizer_class(model: dict[str, Any], config: dict[str, Any]) -> str:
+    """The class that AutoTokenizer would choose, as far as it matters here."""
+    model_type = str(model.get("model_type"))
+    if model_type.startswith(_FILE_AS_IT_IS):
+        return ""
+    declared = None if model_type == "qwen2" else config.get("tokenizer_class") or model.get("tokenizer_class")
+    return str(declared or _USUAL_CLASS.get(model_type)).removesuffix("Fast")
 
 
-def _added_token(entry: str | dict[str, Any]) -> tokenizers.AddedToken:
-    if isinstance(entry, str):
-        return tokenizers.AddedToken(entry, special=True)
-    return tokenizers.AddedToken(**{field: entry[field] for field in _ADDED_TOKEN_FIELDS if field in entry})
+def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    """The named special tokens and the unnamed, in the order in which transformers gives ids to those that lack one."""
+    extra, older_extra = config.get("extra_special_tokens"), older.get("extra_special_tokens")
+    named = dict.fromkeys(_STANDARD_NAMES) | {k: v for k, v in (config | older).items() if k.endswith("_token")}
+    for tokens in extra, older_extra:
+        named |= tokens if isinstance(tokens, dict) else {}
+    lists = extra or None, config.get("additional_special_tokens"), older.get("additional_special_tokens")
+    unnamed = next((tokens for tokens in lists if isinstance(tokens, list)), [])
+    return (
+        {key: _added_token(entry, special=True) for key, entry in named.items() if isinstance(entry, str | dict)},
+        [
+            _added_token(entry, special=True)
+            for entry in unnamed + (older_extra if isinstance(older_extra, list) else [])
+        ],
+    )
 
 
-def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
-    """Add the tokens that only the configuration lists. Fine-tunes often leave tokenizer.json as it was."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    by_id = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    unnamed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-    entries = [*(entry for _, entry in by_id), *named.values(), *(unnamed if isinstance(unnamed, list) else [])]
-    missing: dict[str, tokenizers.AddedToken] = {}
-    for token in map(_added_token, entries):
-        if token.content not in known:
-            missing.setdefault(token.content, token)
-    if missing:
-        backend.add_tokens(list(missing.values()))
+def _added_token(entry: str | dict[str, Any], **overrides: bool) -> AddedToken:
+    fields = {"content": entry} if isinstance(entry, str) else {f: entry[f] for f in _ADDED_TOKEN_FIELDS if f in entry}
+    return AddedToken(**fields | overrides)
 
 
-def _follow_llama_spacing(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Honour `legacy`, as transformers does. Older Llama files put a space after every special token regardless."""
-    if config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        return
-    if not getattr(backend.model, "byte_fallback", False):
-        return
-    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+def _listed_tokens(
+    backend: Tokenizer, config: dict[str, Any], older: dict[str, Any], special: set[str]
+) -> dict[int, AddedToken]:
+    """The added tokens by id. tokenizer_config.json's list counts for more than tokenizer.json's."""
+    if "added_tokens_decoder" in config:
+        return {int(index): _added_token(entry) for index, entry in config["added_tokens_decoder"].items()}
+    listed = {int(index): _added_token(text, special=text in special) for text, index in older.items()}
+    return listed | dict(backend.get_added_tokens_decoder())
+
+
+def _add_tokens(
+    backend: Tokenizer, listed: dict[int, AddedToken], named: list[AddedToken], unnamed: list[AddedToken], kind: str
+) -> Tokenizer:
+    """Add or change the tokens that the other files list. Fine-tunes often leave tokenizer.json as it was."""
+    tokens = [token for _, token in sorted(listed.items())]
+    own = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
+    # A class of transformers' own starts from the vocabulary, without tokenizer.json's added tokens.
+    if kind in _DEFAULT_TOKENS and repr(own) != repr(tokens):
+        backend, own = Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []})), []
+    special = {token.content for token in named + own if token.special}  # the library never takes that flag back
+    for token in tokens:
+        token.special |= token.content in special
+    known = {token.content for token in own + tokens}
+    tokens += [token for token in named + unnamed if token.content not in known]
+    if kind == "Qwen2Tokenizer":
+        tokens += [AddedToken(token.content, special=True) for token in named + unnamed]
+    backend.add_tokens(tokens)
+    return backend
+
+
+def _follow_spacing(backend: Tokenizer, config: dict[str, Any], kind: str) -> None:
+    """Honour `add_prefix_space` and `legacy`. Older Llama files put a space after every special token regardless."""
+    prefix_space = config.get("add_prefix_space")
+    if kind == "GPT2Tokenizer" and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        backend.pre_tokenizer.add_prefix_space = bool(prefix_space)
+    if kind == "LlamaTokenizer":
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", left=1)])
 
 
 def _read_templates(folder: Path, name: str, config: dict[str, Any]) -> dict[str, str]:
@@ -115,10 +173,9 @@ def _read_text(path: Path, name: str) -> str | None:
 
 
 def _read_object(path: Path, name: str) -> dict[str, Any]:
-    source = _read_text(path, name)
     try:
-        value = {} if source is None else json.loads(source)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError, RecursionError) as error:
         raise _corrupt(name, path.name, error) from error
     if not isinstance(value, dict):
         raise _corrupt(name, path.name, "not a JSON object")

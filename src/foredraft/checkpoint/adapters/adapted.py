@@ -60,6 +60,7 @@ class AdaptedCheckpoint(Checkpoint):
                     if file == layout.TOKENIZER or folder is (templates if "chat_template" in file else settings):
                         Path(scratch, file).parent.mkdir(exist_ok=True)
                         shutil.copyfile(folder.path / file, Path(scratch, file))
+            Path(scratch, layout.CONFIG).write_text(json.dumps(_values(self.config)))  # its model type matters
             values = _values(settings.read_config(layout.TOKENIZER_CONFIG))
             values["chat_template"] = templates.read_config(layout.TOKENIZER_CONFIG).get("chat_template")
             Path(scratch, layout.TOKENIZER_CONFIG).write_text(json.dumps(values))
