@@ -53,6 +53,7 @@ UNUSABLE = [
         (_write("config.json", '{"quantization_config": {"load_in_4bit": true}}'), "already quantised"),
         (_write("config.json", '{"text_config": {"quantization_config": {"quant_method": "mxfp4"}}}'), "MXFP4"),
         (_write("config.json", '{"quantization": {"bits": 4}}'), "MLX"),
+        (_write("config.json", '{"transformers_weights": "tuned.safetensors"}'), "transformers_weights"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
         (_write("config.json", '{"model_type": '), "config.json is not valid JSON"),
         (_write("config.json", "[" * 100_000), "not valid JSON"),

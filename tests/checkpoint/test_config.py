@@ -1,10 +1,11 @@
 import json
 
 import pytest
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from foredraft.checkpoint import Config, open_checkpoint
 from tests.checkpoint.refusals import refused
+from tests.native.models import edit_config
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -86,7 +87,7 @@ def test_sampling_defaults_hold_only_what_the_checkpoint_sets(tmp_path, settings
     ("key", "value"),
     [
         *[("temperature", -1), ("top_k", 1.5), ("top_k", -2), ("top_p", 0), ("top_p", 1.1), ("min_p", 2)],
-        *[("repetition_penalty", 0), ("do_sample", "no"), ("eos_token_id", [1, "2"]), ("eos_token_id", -1)],
+        *[("repetition_penalty", 0), ("do_sample", "no"), ("eos_token_id", [1, "2"]), ("eos_token_id", True)],
     ],
 )
 def test_bad_generation_settings_are_refused(tmp_path, key, value):
@@ -94,9 +95,34 @@ def test_bad_generation_settings_are_refused(tmp_path, key, value):
         open_checkpoint(write_checkpoint(tmp_path, generation_config={key: value}))
 
 
+@pytest.mark.parametrize("generation", [None, {}, {"do_sample": True, "top_k": 9}])
+def test_sampling_defaults_in_config_json_count_as_in_transformers(tmp_path, generation):
+    older = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": None, "repetition_penalty": 1.2}
+    edit_config(write_checkpoint(tmp_path, generation_config=generation), **older, no_repeat_ngram_size=3)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.to_diff_dict()
+    ours = open_checkpoint(tmp_path).generation
+    assert ours.sampling_defaults == {key: theirs[key] for key in older.keys() - {"do_sample"} if key in theirs}
+    assert bool(ours.ignored) == ("no_repeat_ngram_size" in theirs) == (generation is None)
+
+
+def test_sampling_defaults_under_text_config_come_last(tmp_path):
+    settings = {"top_k": 7, "top_p": None, "text_config": {"do_sample": True, "top_k": 9, "top_p": 0.5}}
+    theirs = GenerationConfig.from_model_config(dict(settings))
+    ours = open_checkpoint(edit_config(write_checkpoint(tmp_path), **settings)).generation.sampling_defaults
+    assert ours == {"top_k": theirs.top_k, "top_p": theirs.top_p} == {"top_k": 7, "top_p": 0.5}
+
+
+def test_bad_sampling_defaults_in_config_json_are_only_named(tmp_path):
+    generation = open_checkpoint(edit_config(write_checkpoint(tmp_path), top_p=0)).generation
+    assert (generation.sampling_defaults, generation.ignored) == ({}, ["invalid sampling defaults in config.json"])
+
+
 @pytest.mark.parametrize(
     ("generation", "model", "expected"),
-    [([3, 4], 5, {3, 4}), (0, 5, {0}), (None, [5, 6], {5, 6}), ([], 5, {5}), (None, None, set())],
+    [
+        *[([3, 4], 5, {3, 4}), (0, 5, {0}), (None, [5, 6], {5, 6}), ([], 5, {5}), (None, None, set())],
+        *[(-1, 5, {5}), ([-1, 4], 5, {4}), (None, -1, set())],
+    ],
 )
 def test_eos_ids_come_from_the_generation_config_first(tmp_path, generation, model, expected):
     write_checkpoint(tmp_path, generation_config={"eos_token_id": generation}, eos_token_id=model)

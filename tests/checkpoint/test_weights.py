@@ -100,17 +100,30 @@ def test_a_missing_file_is_named(tmp_path, shards, file):
 
 
 @pytest.mark.parametrize(
-    ("edit", "phrase"),
+    ("edit", "misindexed"),
     [
-        (lambda index: index.update(ghost=FIRST), "disagree about 'ghost'"),
-        (lambda index: index.update({EMBEDDING: SECOND}), f"disagree about '{EMBEDDING}'"),
-        (lambda index: index.pop("lm_head.weight"), "disagree about 'lm_head.weight'"),
-        (lambda index: index.clear(), "no weight_map"),
+        (lambda index: index.update(ghost=FIRST), {"ghost"}),
+        (lambda index: index.update({EMBEDDING: SECOND}), set()),
+        (lambda index: index.pop("lm_head.weight"), {"lm_head.weight"}),
     ],
 )
-def test_the_index_must_agree_with_the_shards(tmp_path, edit, phrase):
+def test_the_shards_count_for_more_than_their_index(tmp_path, edit, misindexed):
     edit_index(write_checkpoint(tmp_path, shards=2), edit)
-    with refused(phrase):
+    with open_weights(tmp_path) as weights:
+        assert set(weights.names) == {*load_file(tmp_path / FIRST), *load_file(tmp_path / SECOND)}
+        assert weights.misindexed == misindexed
+
+
+def test_an_empty_index_is_refused(tmp_path):
+    edit_index(write_checkpoint(tmp_path, shards=2), dict.clear)
+    with refused("no weight_map"):
+        open_weights(tmp_path)
+
+
+def test_a_tensor_in_two_shards_is_refused(tmp_path):
+    write_safetensors(write_checkpoint(tmp_path, shards=2) / "more.safetensors", {EMBEDDING: np.ones((300, 64))})
+    edit_index(tmp_path, lambda index: index.update({EMBEDDING: "more.safetensors"}))
+    with refused("more.safetensors", f"both hold '{EMBEDDING}'"):
         open_weights(tmp_path)
 
 

@@ -41,7 +41,7 @@ def forbid_weights(monkeypatch):
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' rope"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "separate rope"),
-        ("llama", {"partial_rotary_factor": 1.5}, "at most 1"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 1.5}}, "at most 1"),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "rotating 3 dimensions"),
         ("llama", {"head_dim": 15}, "rotating 15 dimensions"),
         ("llama", {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba layers"),
@@ -100,8 +100,7 @@ def test_the_largest_sizes_are_refused_for_memory(tmp_path, monkeypatch):
         ({UP: np.ones((64, 128))}, "shape (64, 128), but config.json implies (128, 64)"),
         ({UP: np.ones(128 * 64)}, "shape (8192,)"),
         ({"model.norm.weight": np.ones((1, 64))}, "shape (1, 64)"),
-        ({"model.layers.0.self_attn.q_proj.bias": np.ones(64)}, "q_proj.bias', which config.json does not describe"),
-        ({"norm.weight": np.ones(64)}, "does not describe"),
+        ({"norm.weight": np.ones(64)}, "both norm.weight and model.norm.weight"),
         ({UP: np.ones((128, 64), np.int8)}, "stored as I8"),
     ],
 )
@@ -114,7 +113,7 @@ def test_inconsistent_tensors(tmp_path, changes, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"num_hidden_layers": 1}, "hold 'model.layers.1."),
+        ({"num_hidden_layers": 1}, "hold 'model.layers.1', a layer"),
         ({"num_hidden_layers": 3}, "lack layers.2."),
         ({"vocab_size": 301}, "implies (301, 64)"),
         ({"num_key_value_heads": 4}, "k_proj.weight has shape"),

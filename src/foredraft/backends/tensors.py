@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,10 @@ from foredraft.checkpoint import Weights
 from foredraft.errors import ModelError
 from foredraft.models.graph import Graph, Matrix, Vector
 
+log = logging.getLogger("foredraft")
+
 _PIECE_VALUES = 1 << 20
+_IN_A_LAYER = re.compile(r"(.+?\.\d+)\.(.+)")
 
 
 def row_ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
@@ -22,26 +27,23 @@ def row_ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
 
 
 class GraphTensors:
-    """A checkpoint's weights, checked against a graph. A missing, misshapen or left-over tensor is an error."""
+    """A checkpoint's weights, checked against a graph. A `copy` of a model that is loaded repeats no notice."""
 
-    def __init__(self, graph: Graph, weights: Weights, model_name: str) -> None:
-        def inconsistent(problem: str) -> ModelError:
-            remedy = "the files do not belong together, so fetch or export the model again"
-            return ModelError(f"{model_name}: {problem}; {remedy}")
-
+    def __init__(self, graph: Graph, weights: Weights, model_name: str, *, copy: bool = False) -> None:
         shapes: dict[str, tuple[int, ...]] = {name: (size,) for vector in graph.vectors for name, size in vector.parts}
         for matrix in graph.matrices:
             for name, outputs in matrix.parts:
                 shapes[name] = (matrix.inputs, outputs) if matrix.transposed else (outputs, matrix.inputs)
 
         naming = graph.naming
-        stored = {name: prefix + name for name in shapes for prefix in naming.prefixes if prefix + name in weights}
-        for name, found in stored.items():
-            if weights.shape(found) != shapes[name]:
-                raise inconsistent(f"{found} has shape {weights.shape(found)}, but config.json implies {shapes[name]}")
-        for found in sorted(set(weights.names) - set(stored.values())):
-            if not re.search(naming.unused, found):
-                raise inconsistent(f"the weights hold {found!r}, which config.json does not describe")
+        stored: dict[str, str] = {}
+        for name, shape in shapes.items():
+            for found in (prefix + name for prefix in naming.prefixes if prefix + name in weights):
+                if stored.setdefault(name, found) != found:
+                    raise _inconsistent(model_name, f"the weights hold both {stored[name]} and {found}")
+                if (actual := weights.shape(found)) != shape:
+                    raise _inconsistent(model_name, f"{found} has shape {actual}, but config.json implies {shape}")
+        used = set(stored.values())
 
         # A checkpoint that says "tied" but stores two different tables is run with both, as transformers runs it.
         tables = [stored[name] for name in naming.tied or () if name in stored]
@@ -49,7 +51,9 @@ class GraphTensors:
             stored.update(dict.fromkeys(naming.tied, tables[0]))
         for name in shapes:
             if name not in stored:
-                raise inconsistent(f"the weights lack {name}, which config.json calls for")
+                raise _inconsistent(model_name, f"the weights lack {name}, which config.json calls for")
+        if not copy:
+            check_unused(model_name, used, set(weights.names) - used, weights.misindexed - used, naming.unused)
         self.weights = weights
         self._stored = stored
 
@@ -59,6 +63,33 @@ class GraphTensors:
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
         return np.concatenate([self.weights.read(name) for name in self.names(vector)]) + np.float32(vector.plus)
+
+
+def check_unused(model_name: str, used: Set[str], unused: Set[str], misindexed: Set[str], usual: str = "$^") -> None:
+    """Give one notice for the tensors that a model does not use, leaving out those that match `usual`.
+
+    A whole layer more, with the same tensors as one that is used, means that the config belongs to other weights.
+    """
+    layers, used_layers = _by_layer(used | unused), _by_layer(used)
+    complete = {frozenset(layers[layer]) for layer in used_layers}
+    unusual = {name for name in unused if not re.search(usual, name)}
+    if extra := [layer for layer in _by_layer(unusual) if layer not in used_layers and layers[layer] in complete]:
+        raise _inconsistent(model_name, f"the weights hold {min(extra)!r:.150}, a layer that config.json does not have")
+    if names := sorted(unusual | misindexed):
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        log.warning("%s lists tensors that the model does not use: %.150r%s.", model_name, names[0], others)
+
+
+def _by_layer(names: Iterable[str]) -> dict[str, set[str]]:
+    """Group "layers.3.mlp.weight" as "mlp.weight" under "layers.3"."""
+    layers = defaultdict(set)
+    for match in filter(None, map(_IN_A_LAYER.fullmatch, names)):
+        layers[match[1]].add(match[2])
+    return layers
+
+
+def _inconsistent(model_name: str, problem: str) -> ModelError:
+    return ModelError(f"{model_name}: {problem}; the files do not belong together, so fetch or export the model again")
 
 
 def _equal(weights: Weights, first: str, second: str) -> bool:

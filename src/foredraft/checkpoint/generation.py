@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.checkpoint.config import Config
+from foredraft.errors import ModelError
 
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("at least 0", lambda value: value >= 0),
@@ -27,6 +28,15 @@ _IGNORED: dict[str, object] = {
     "eta_cutoff": 0,
     "num_beams": 1,
     "min_new_tokens": 0,
+    "min_length": 0,
+    "top_h": None,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "watermarking_config": None,
 }
 """Settings that Foredraft does not apply, each with the value at which it has no effect."""
 
@@ -39,16 +49,23 @@ class GenerationSettings:
     """The keys that would change what transformers generates, but that Foredraft does not apply."""
 
 
-def read_generation_settings(config: Config, generation: Config) -> GenerationSettings:
-    """Read them from config.json and generation_config.json."""
+def read_generation_settings(config: Config, generation: Config | None) -> GenerationSettings:
+    """Read generation_config.json or, as transformers does where there is none, the same keys in config.json."""
+    text = config.section("text_config")
+    stated = {key: value for key in config.keys() if (value := config.get(key)) is not None}  # noqa: SIM118 (no dict)
+    settings = generation or text.overridden(stated)
     ignored = ["auto_map"] if config.get("auto_map") else []
-    ignored += [key for key, neutral in _IGNORED.items() if generation.get(key) not in (None, neutral)]
-    eos_token_ids = _eos_token_ids(generation, config, config.section("text_config"))
-    return GenerationSettings(_sampling_defaults(generation), eos_token_ids, ignored)
+    ignored += [key for key, neutral in _IGNORED.items() if settings.get(key) not in (None, neutral)]
+    try:
+        defaults = _sampling_defaults(settings)
+    except ModelError:
+        if generation:
+            raise
+        defaults, ignored = {}, [*ignored, "invalid sampling defaults in config.json"]
+    return GenerationSettings(defaults, _eos_token_ids(generation or config, config, text), ignored)
 
 
 def _sampling_defaults(generation: Config) -> dict[str, Any]:
-    """The sampling keywords that generation_config.json sets."""
     defaults: dict[str, Any] = {}
     greedy = not generation.flag("do_sample", default=True)
     for key, (expected, in_range) in _RANGES.items():
@@ -66,13 +83,12 @@ def _sampling_defaults(generation: Config) -> dict[str, Any]:
 
 
 def _eos_token_ids(*configs: Config) -> frozenset[int]:
-    """The end-of-sequence ids of the first config that lists any."""
+    """The end-of-sequence ids of the first config that lists any. Some spell "none" as -1."""
     for config in configs:
         value = config.get("eos_token_id")
-        if value is None or value == []:
-            continue
-        ids = value if isinstance(value, list) else [value]
-        if not all(type(token) is int and token >= 0 for token in ids):
+        ids = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(token) is int for token in ids):
             raise config.invalid("eos_token_id", "a token id or a list of them")
-        return frozenset(ids)
+        if tokens := frozenset(token for token in ids if token >= 0):
+            return tokens
     return frozenset()

@@ -20,7 +20,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|chat_template)\.json"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
 _SHARD_NAME = re.compile(r"[^/\\:\x00-\x1f]{1,200}\.safetensors")
@@ -75,7 +75,11 @@ def check_files(source: str, files: Collection[str]) -> None:
         raise ModelError(f"{source} has no {TOKENIZER}; save its tokenizer again with transformers to make one")
 
 
-def check_unquantised(config: Config) -> None:
+def check_config(config: Config) -> None:
+    """Refuse a model that its config shows to be quantised, or to be stored in other files than the usual."""
+    for key in ("transformers_weights", "configuration_files"):
+        if config.get(key) not in (None, WEIGHTS, INDEX):
+            raise ModelError(f"{config.source} sets {key}, which is not supported; {_LOAD_YOURSELF}")
     for settings in (config, config.section("text_config")):
         if (quantisation := settings.section("quantization_config")).keys():
             method = quantisation.text("quant_method", default="")

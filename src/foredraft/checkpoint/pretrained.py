@@ -19,8 +19,9 @@ class FolderCheckpoint(Checkpoint):
         self.folder = folder
         self.name = folder.name
         self.config = folder.read_config(layout.CONFIG)
-        layout.check_unquantised(self.config)
-        self.generation = read_generation_settings(self.config, folder.read_config(layout.GENERATION_CONFIG))
+        layout.check_config(self.config)
+        generation = folder.read_config(layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in folder.files else None
+        self.generation = read_generation_settings(self.config, generation)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.folder.path, self.name)

@@ -35,6 +35,9 @@ class Checkpoint(Protocol):
 class Weights(Protocol):
     """A checkpoint's tensors under their Hugging Face names, read on demand. Several threads may read at once."""
 
+    misindexed: frozenset[str] = frozenset()
+    """The tensors that a shard index lists but no shard holds, or the reverse."""
+
     @property
     def names(self) -> list[str]: ...
 

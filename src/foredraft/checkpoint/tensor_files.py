@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from foredraft.checkpoint.folder import Folder
-from foredraft.checkpoint.layout import INDEX
 from foredraft.checkpoint.protocols import DType, Weights, to_float32
 from foredraft.errors import ModelError
 
@@ -44,16 +43,21 @@ class SafetensorsWeights(Weights):
     """The tensors of one or more safetensors files."""
 
     def __init__(self, folder: Folder, shards: Mapping[str, Set[str] | None]) -> None:
-        """Open and check each file in `shards`, which gives the tensors that the index lists for it, if any."""
+        """Open each file in `shards`, which gives the tensors that the index lists for it, if there is an index.
+
+        As in transformers, what counts is what the files hold. An index often lists buffers that were never saved.
+        """
         self._folder = folder
         self._tensors: dict[str, _Tensor] = {}
         with ExitStack() as files:
-            for shard, listed in shards.items():
+            for shard in shards:
                 tensors = self._open(shard, files)
-                if listed is not None and (strays := tensors.keys() ^ listed):
-                    raise folder.damaged(shard, f"and {INDEX} disagree about {min(strays)!r}")
+                if twice := min(tensors.keys() & self._tensors.keys(), default=None):
+                    raise folder.damaged(shard, f"and {self._tensors[twice].shard} both hold {twice!r:.150}")
                 self._tensors |= tensors
             self._files = files.pop_all()
+        if listed := {name for names in shards.values() for name in names or ()}:
+            self.misindexed = frozenset(listed ^ self._tensors.keys())
 
     def close(self) -> None:
         self._files.close()

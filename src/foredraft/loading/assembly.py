@@ -20,7 +20,7 @@ from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.session import Session
 from foredraft.errors import RequestError, shown
 from foredraft.loading.drafts import DraftLoader, place_named_drafts
-from foredraft.loading.opened import OpenedModel, check_tokenizer, read_tokenizer
+from foredraft.loading.opened import OpenedModel, check_tokenizer, end_tokens, read_tokenizer
 from foredraft.loading.placement import Backends
 from foredraft.loading.settings import LoadedModel, ModelChoice, Settings
 from foredraft.sampling import VERIFIERS
@@ -78,7 +78,7 @@ def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
     """Load the drafts, and make the session. `sampling_defaults` says whether the checkpoint's own apply."""
     loader = replace(loader, target=replace(loader.target, costs=PassCosts(loader.running.growth)))
     generation, tokenizer = loader.placement.origin.generation, loader.tokenizer
-    eos_ids = generation.eos_token_ids or frozenset([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
+    eos_ids = end_tokens(loader.placement.origin, tokenizer)
     defaults = generation.sampling_defaults if sampling_defaults else {}
     return assemble(loader.target, loader.sources(), tokenizer, loader.settings, eos_ids, defaults, loader.running)
 

@@ -57,7 +57,8 @@ class CpuBackend:
         graph, copy = graph_for(checkpoint.config), copy_of is not None
         _check_memory(checkpoint.name, graph, weight_format, _declared_format(checkpoint), copy)
         with checkpoint.weights() as weights:
-            tensors, tables = GraphTensors(graph, weights, checkpoint.name), copy_of.executor.tables if copy_of else {}
+            tensors = GraphTensors(graph, weights, checkpoint.name, copy=copy)
+            tables = copy_of.executor.tables if copy_of else {}
             packer = Packer(self.runtime, tensors, weight_format, tables, float32=float32)
             _check_memory(checkpoint.name, graph, weight_format, packer.published_format(graph.multiplied[0]), copy)
             memory, coarse = copy_of.executor.memory if copy_of else None, draft and weight_format != "original"

@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_utils import PreTrainedModel
 
+from foredraft.backends.tensors import check_unused
 from foredraft.checkpoint import Checkpoint, Weights
 from foredraft.checkpoint.adapters import AdaptedCheckpoint
 from foredraft.checkpoint.layout import ADAPTER_CONFIG
@@ -86,6 +87,8 @@ def load(checkpoint: Checkpoint, dtype: str, device: torch.device, shards: int =
                 f"{checkpoint.name}: the weights have no {min(lacking)} of the right shape; "
                 "check that they belong with its config.json"
             )
+        used = set(module.state_dict())
+        check_unused(checkpoint.name, used, set(report["unexpected_keys"]), weights.misindexed - used)
         return Network(module.eval(), checkpoint.name)
 
 
