@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from foredraft.text.encoder import Encoder
 from tests.support.checkpoints import write_checkpoint
 
 # Every reply is "cccc", which is token 70 four times.
@@ -64,3 +65,12 @@ def test_without_a_template_the_chat_is_one_running_text(chat, llm, tmp_path):
 def test_binary_input_ends_the_chat(cli, model):
     outcome = cli("chat", "-m", model, *FLAGS, stdin=bytes(range(256)))
     assert outcome == (1, "", "error: standard input is not text; save it as plain UTF-8\n")
+
+
+def test_a_long_chat_tokenises_each_turn_about_once(cli, model, monkeypatch):
+    lengths, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *args: lengths.append(len(args[1])) or encode(*args))
+    lines = [f"message {number}" for number in range(60)]
+    outcome = cli("chat", "-m", model, *FLAGS, stdin="\n".join(lines).encode())
+    assert (outcome.out, "dropped" in outcome.err) == ("cccc\n" * 60, True)
+    assert sum(lengths) < 2 * sum(len(f"<|turn|>user\n{line}<|eos|>\n") for line in lines)

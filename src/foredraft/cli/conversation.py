@@ -3,12 +3,14 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from foredraft.errors import ContextLengthError
 
 if TYPE_CHECKING:
     from foredraft.engine.session import Session
+    from foredraft.text.encoder import TurnCache
 
 logger = logging.getLogger("foredraft")
 
@@ -28,6 +30,7 @@ class Conversation:
         self._system = system
         self._raw = raw or not session.has_chat_template
         self._template_kwargs = template_kwargs
+        self._cache: TurnCache = {}
         self.turns: list[tuple[str, str]] = []
         """Each message with its reply, oldest first."""
 
@@ -36,21 +39,30 @@ class Conversation:
 
         It drops the oldest turns until there is room for a reply. A message that cannot fit at all drops none.
         """
-        alone = self._tokenize([], message)
         context = self._session.max_context
         room = min(_USUAL_REPLY_TOKENS, context // 4) if max_tokens is None else min(max_tokens, context // 2)
 
+        @cache
+        def prompt(dropped: int) -> list[int]:
+            return self._tokenize(self.turns[dropped:], message)
+
         def fits(dropped: int) -> bool:
             try:
-                return len(self._tokenize(self.turns[dropped:], message)) + room <= context
+                return len(prompt(dropped)) + room <= context
             except ContextLengthError:
                 return False
 
-        if dropped := bisect_left(range(len(self.turns)), True, key=fits):
+        # Most turns drop none or one, so the search starts there and doubles.
+        fewest = most = 0
+        while most < len(self.turns) and not fits(most):
+            fewest, most = most + 1, min(2 * most or 1, len(self.turns))
+        dropped = bisect_left(range(most), True, lo=fewest, key=fits)
+        ids = prompt(dropped)
+        if dropped:
             del self.turns[:dropped]
             turns = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
             logger.info("The context of %d tokens is full: dropped %s.", context, turns)
-        return self._tokenize(self.turns, message) if self.turns else alone
+        return ids
 
     def _tokenize(self, turns: Sequence[tuple[str, str]], message: str) -> list[int]:
         if self._raw:
@@ -61,4 +73,4 @@ class Conversation:
         for said, reply in turns:
             messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
         messages.append({"role": "user", "content": message})
-        return self._session.tokenize(messages, chat_template_kwargs=self._template_kwargs)
+        return self._session.tokenize(messages, self._template_kwargs, cache=self._cache)

@@ -15,6 +15,7 @@ from foredraft.grammar import GrammarCompiler
 from foredraft.results import Delta, Result
 from foredraft.sampling import SamplingParams, Verifier
 from foredraft.text import Tokenizer
+from foredraft.text.encoder import TurnCache
 from foredraft.text.prompts import Prompt, prediction_ids, prompt_ids, template_variables
 
 OnPrefill: TypeAlias = Callable[[int, int], object]
@@ -70,10 +71,12 @@ class Session:
             raise RequestError(_CLOSED)
         return engine
 
-    def tokenize(self, prompt: Prompt, chat_template_kwargs: object = None, tools: object = None) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, chat_template_kwargs: object = None, tools: object = None, cache: TurnCache | None = None
+    ) -> list[int]:
         """The token ids of a prompt. One that leaves no room for a reply is a ContextLengthError."""
         variables = template_variables(chat_template_kwargs, tools)
-        return prompt_ids(prompt, variables, self.tokenizer, self.vocab_size, self.max_context)
+        return prompt_ids(prompt, variables, self.tokenizer, self.vocab_size, self.max_context, cache)
 
     def options(self, keywords: Mapping[str, Any], lark: str | None = None) -> RequestOptions:
         """Check the keywords of `LLM.generate`, and fill in the defaults. `lark` is a grammar for the reply.

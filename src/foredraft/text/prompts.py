@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from foredraft.errors import ContextLengthError, RequestError, shown
+from foredraft.errors import RequestError, shown
+from foredraft.text.encoder import WINDOW_CHARS, TurnCache, too_long
 from foredraft.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -17,19 +18,16 @@ MAX_PREDICTION_CHARS = 256_000
 
 
 def prompt_ids(
-    prompt: object, template_kwargs: Mapping[str, Any] | None, tokenizer: Tokenizer, vocab_size: int, max_context: int
+    prompt: object,
+    template_kwargs: Mapping[str, Any] | None,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    max_context: int,
+    cache: TurnCache | None = None,
 ) -> list[int]:
-    def too_long(size: str) -> ContextLengthError:
-        return ContextLengthError(
-            f"the prompt has {size}, but the context holds {max_context} tokens including the reply; shorten the prompt"
-        )
-
-    def encoded(text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > max_context * tokenizer.max_token_chars:  # cannot fit, and would be slow to tokenise
-            raise too_long(f"{len(text)} characters")
-        return tokenizer.encode(text, add_special_tokens)
-
     if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
+        if len(prompt) >= max_context:
+            raise too_long(f"{len(prompt)} tokens", max_context)
         prompt = prompt.tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
         raise RequestError(f"the prompt is {shown(prompt)}; pass a string, a list of token ids or chat messages")
@@ -37,17 +35,18 @@ def prompt_ids(
     if template_kwargs and template_kwargs.get("tools") and not is_chat:
         raise RequestError("tools reach the model through its chat template; pass the prompt as chat messages")
     if isinstance(prompt, str):
-        ids: Sequence[Any] = encoded(prompt, True) if prompt else []
+        ids: Sequence[Any] = tokenizer.encode(prompt, context=max_context) if prompt else []
     elif is_chat:
-        # The template writes whatever special tokens the model expects, so adding ours would double the BOS.
-        ids = encoded(tokenizer.render_chat(prompt, template_kwargs), False)
+        ids = tokenizer.encode_chat(prompt, template_kwargs, max_context, cache)
     else:
         ids = prompt
 
     if not ids:
         raise RequestError("the prompt is empty; give at least one token")
     if len(ids) >= max_context:
-        raise too_long(f"{len(ids)} tokens")
+        raise too_long(f"{len(ids)} tokens", max_context)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:  # far quicker than the loop
+        return list(ids)
     for index, token in enumerate(ids):
         if isinstance(token, bool) or not isinstance(token, numbers.Integral):
             remedy = "for several prompts use generate_batch" if isinstance(token, Sequence) else "use integers"
@@ -81,4 +80,6 @@ def prediction_ids(prediction: object, tokenizer: Tokenizer, vocab_size: int) ->
         raise RequestError(f"prediction is {shown(prediction)}; it must be a string")
     if len(prediction) > MAX_PREDICTION_CHARS:
         raise RequestError(f"prediction has {len(prediction)} characters; give at most {MAX_PREDICTION_CHARS}")
-    return [token for token in tokenizer.encode(prediction, add_special_tokens=False) if token < vocab_size]
+    # In windows, to bound memory. A cut may cost a drafted token, but cannot change the reply.
+    windows = (prediction[start : start + WINDOW_CHARS] for start in range(0, len(prediction), WINDOW_CHARS))
+    return [token for text in windows for token in tokenizer.encode(text, False) if token < vocab_size]

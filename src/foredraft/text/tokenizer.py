@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.chat.templates import ChatTemplates
-from foredraft.errors import RequestError, one_line
+from foredraft.text.chats import ChatEncoder, render_within
+from foredraft.text.encoder import Encoder, TurnCache
 from foredraft.text.files import TokenizerFiles, read_tokenizer_files
 from foredraft.text.spelling import Speller
 
 # The most code points that Unicode normalisation composes into one.
 _LONGEST_COMPOSITION = 4
-_LONG_TEXT = 20_000
-"""A text of more characters is encoded as a batch: only that call releases the GIL, but it starts a thread pool."""
 
 
 class Tokenizer:
     """Converts between text and token ids, and renders chat messages. Safe to share between threads."""
 
     def __init__(self, files: TokenizerFiles, name: str) -> None:
-        self._name = name
         self._backend = files.backend
         self._chat = ChatTemplates(files.templates, files.special_tokens, name)
+        self._named_tokens = files.special_tokens
+        self._chat_encoders: dict[str, ChatEncoder] = {}
         self._speller = Speller(self._backend.decoder)
         self._entries: dict[int, str] = {token: entry for entry, token in self._backend.get_vocab().items()}
         added = self._backend.get_added_tokens_decoder()
@@ -38,6 +38,7 @@ class Tokenizer:
         longest = max(map(len, self._entries.values()), default=1)
         self.max_token_chars: int = longest * (1 if self._backend.normalizer is None else _LONGEST_COMPOSITION)
         """No token covers more characters than this, leaving aside any that the tokenizer throws away."""
+        self._encoder = Encoder(self._backend, name, self.max_token_chars)
 
     @classmethod
     def load(cls, folder: Path, name: str) -> Tokenizer:
@@ -48,20 +49,24 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._chat.has_default
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}; "
-                "pass valid Unicode"
-            ) from None
-        try:
-            if len(text) > _LONG_TEXT:
-                return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:  # the library raises nothing narrower
-            raise RequestError(f"the tokenizer of {self._name} cannot encode the text ({one_line(error)})") from error
+    def encode(self, text: str, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """The ids of a text, in which special tokens count as such. One far beyond `context` is refused cheaply."""
+        if context is not None:
+            self._encoder.refuse_overlong(text, context)
+        return self._encoder.encode(text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: object, template_kwargs: Mapping[str, Any] | None, context: int, cache: TurnCache | None = None
+    ) -> list[int]:
+        """The ids of what `render_chat` gives, except that markers in the messages are ordinary text.
+
+        The template writes whatever special tokens the model expects, so no BOS is added.
+        """
+        chat = self._chat.chat(messages, template_kwargs)
+        text = render_within(chat, self._encoder, context)
+        if chat.template not in self._chat_encoders:
+            self._chat_encoders[chat.template] = ChatEncoder(self._encoder, chat, self._named_tokens)
+        return self._chat_encoders[chat.template].encode(chat, text, context, cache)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens and ids that are not in the vocabulary."""
@@ -71,7 +76,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> str:
         """The prompt for the assistant's next turn. `template_kwargs` are further variables for the template."""
-        return self._chat.render(messages, template_kwargs)
+        return self._chat.chat(messages, template_kwargs).render()
 
     def is_text(self, token: int) -> bool:
         """Whether decoding shows `token`: it is neither special nor padding."""
