@@ -1,5 +1,8 @@
 import gzip
 import json
+import re
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 
 from foredraft.errors import RequestError
 from foredraft.files import records
-from foredraft.files.records import MAX_DEPTH, Record, parse_records, read_records
+from foredraft.files.records import MAX_DEPTH, Record, parse_records, prompt_of, read_records
 
 CHAT = [{"role": "user", "content": "Hi"}]
 VALUES = [{"id": 1, "prompt": "Résumé\u2028of “it”"}, "two\nlines", [5, 6], CHAT]
@@ -71,8 +74,10 @@ def test_a_lone_list_of_ids_or_messages_is_one_record(prompt):
         (b"[" * (MAX_DEPTH + 1) + b"]" * (MAX_DEPTH + 1), "nested"),
         (b"[" * 100_000, "nested"),
         (b"9" * 10_000, "too long"),
+        (b'{"prompt": "a", "prompt": "b"}', '"prompt" twice'),
+        (b'[{"role": "system", "content": "a", "role": "user", "content": "b"}]', '"content" twice'),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_bad_line_spoils_no_other(bad, cause, place):
@@ -123,3 +128,36 @@ def test_any_text_gives_records_or_a_message(text, name):
         assert str(error).startswith(name) and "\n" not in str(error)
     else:
         assert lines == sorted(lines) and 1 <= lines[0] <= lines[-1] <= text.count("\n") + 1
+
+
+@pytest.mark.parametrize("line", ["# of wet days?", "  // or not", "```print(1)``` does what?"])
+def test_a_line_that_is_skipped_as_a_comment_is_named(line, caplog):
+    assert values(f'```json\n"Rain"\n"Sun"\n{line}\n"Snow"\n```', "p.txt") == ["Rain", "Sun", "Snow"]
+    assert re.findall(r"line \d+", caplog.text) == ["line 4"]
+
+
+def test_many_comments_are_counted(caplog):
+    values("# note\n" * 25 + '"Rain"')
+    assert "line 10 and 15 more" in caplog.text
+
+
+@given(
+    st.lists(st.sampled_from(['"a"', "a", "# a", "//a", "```a", '{"prompt": "a"}', "[5]", '"a" b', "{"]), max_size=8)
+)
+def test_every_line_is_a_record_or_is_named(lines):
+    with mock.patch.object(records.logger, "warning") as warning, suppress(RequestError):
+        found = {record.line for record in parse_records("\n".join(lines).encode(), "p.txt")}
+        named = {int(number) for number in re.findall(r"line (\d+)", str(warning.call_args))}
+        assert found | named == set(range(1, len(lines) + 1))
+
+
+@pytest.mark.parametrize("field", [{"prompt": "Hi"}, {"messages": CHAT}, {"question": "Hi"}])
+@pytest.mark.parametrize("role", ["user", "assistant", "editor"])
+def test_records_with_a_role_are_not_a_chat(role, field):
+    rows = [{"id": number, "role": role, **field} for number in range(2)]
+    assert values(json.dumps(rows)) == rows
+
+
+def test_a_list_of_records_on_one_line_of_several_is_not_a_chat():
+    with pytest.raises(RequestError, match="list of records"):
+        prompt_of([{"role": "assistant", "prompt": "Hi"}])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import logging
 import os
 import re
 import zlib
@@ -17,16 +18,21 @@ from typing import Any
 from foredraft.errors import RequestError, shown
 from foredraft.files.decoding import decode, read_bytes
 
+logger = logging.getLogger("foredraft")
+
 MAX_BYTES = 256 * 2**20
 MAX_RECORDS = 1_000_000
 MAX_DEPTH = 32
 PROMPT_FIELDS = ("prompt", "messages")
 
+_TEXT_FIELDS = (*PROMPT_FIELDS, "content")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
 # Files that were joined end to end leave byte order marks between records, and lines cut from an array leave commas.
 _GAP = re.compile(r"[\s,\ufeff]*")
 _COMMENT_OR_FENCE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
+_FENCE = re.compile(r"\s*```+\s*(jsonl?|ndjson)?\s*", re.IGNORECASE)
+_MOST_LINES_NAMED = 10
 _LINE = re.compile(r"^[^\S\n]*\S.*", re.MULTILINE)
 _OPENS_JSON = re.compile(r"""\s*(\{\s*(["']|$)|\[\s*(["{\[]|$|\d+\s*(,[\d\s,]*\]?|\])$))""")
 _QUOTED = re.compile(r'\s*"[^"\\]*(\\.[^"\\]*)*"\s*')
@@ -58,6 +64,7 @@ def parse_records(data: bytes, source: str) -> list[Record]:
     text = decode(_unzipped(data, source), source, MAX_BYTES, keep_damage=True)
     bare = _COMMENT_OR_FENCE.sub("", text)  # no JSON string spans lines, so this cuts into none
     if suffix in _JSON_SUFFIXES or _looks_like_json(bare):
+        _warn_of_comments(text, source)
         records = _json_records(bare, source)
     else:
         records = _limited(_text_lines(text), source)
@@ -85,11 +92,26 @@ def prompt_of(value: Any) -> str | list[Any]:
         raise RequestError("the prompt is empty; fill it in or remove it")
     if isinstance(value, list) and isinstance(value[0], (str, list)):
         raise RequestError(f"the prompt is {shown(value)}, not token ids or chat messages; give one prompt a line")
+    if isinstance(value, list) and any(map(_holds_a_prompt, value)):
+        raise RequestError("it is a list of records, not of chat messages; give one record a line")
     return value
 
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def _holds_a_prompt(value: Any) -> bool:
+    return isinstance(value, dict) and any(value.get(name) is not None for name in PROMPT_FIELDS)
+
+
+def _warn_of_comments(text: str, source: str) -> None:
+    """Name the lines that are skipped as comments, since a prompt can start in the same way."""
+    skipped = (n for n, line in _lines(text) if _COMMENT_OR_FENCE.match(line) and not _FENCE.fullmatch(line))
+    if named := ", ".join(f"line {number}" for number in islice(skipped, _MOST_LINES_NAMED)):
+        rest = f" and {more} more" if (more := sum(1 for _ in skipped)) else ""
+        message = "%s is read as JSON, so comments are skipped: %s%s. To run such a line, put it in double quotes"
+        logger.warning(message, source, named, rest)
 
 
 def _unzipped(data: bytes, source: str) -> bytes:
@@ -141,33 +163,44 @@ def _json_records(text: str, source: str) -> list[Record]:
 
 def _whole(text: str, source: str) -> list[Record]:
     """The items of the array that is the whole file, or else the values that follow one another."""
-    decoder, start, end = json.JSONDecoder(), _after_gap(text, 0), len(text.rstrip()) - 1
+    start, end = _after_gap(text, 0), len(text.rstrip()) - 1
     if text.startswith("[", start) and text.startswith("]", end):
         try:
-            items = _limited(_values(decoder, text[:end], start + 1), source)
+            items = _limited(_values(text[:end], start + 1), source)
         except json.JSONDecodeError as error:
             if not text.startswith("]", error.pos):  # which would be the end of the first of several arrays
                 raise
         else:
             if not _is_one_prompt([item.value for item in items]):
                 return items
-    return _limited(_values(decoder, text, start), source)
+    return _limited(_values(text, start), source)
 
 
 def _is_one_prompt(items: list[Any]) -> bool:
-    token_ids = all(isinstance(item, int) for item in items)
-    return bool(items) and (token_ids or all(isinstance(item, dict) and "role" in item for item in items))
+    """Whether an array holds token ids or chat messages, rather than records. A record may have a role too."""
+    if all(isinstance(item, dict) and "role" in item and not _holds_a_prompt(item) for item in items):
+        return any("content" in item or "tool_calls" in item for item in items)
+    return all(isinstance(item, int) for item in items)
 
 
 def _one_line(line: str, number: int, source: str) -> list[Record]:
     try:
-        return _limited(_values(json.JSONDecoder(strict=False), line, 0, number), source)  # a typed tab does no harm
+        return _limited(_values(line, 0, number, strict=False), source)  # a typed tab does no harm
     except json.JSONDecodeError as error:
         return [Record(number, error=_NOT_UTF8 if _DAMAGE.search(line) else _explained(error))]
 
 
-def _values(decoder: json.JSONDecoder, text: str, position: int, line: int = 1) -> Iterator[Record]:
-    counted = 0
+def _values(text: str, position: int, line: int = 1, *, strict: bool = True) -> Iterator[Record]:
+    """A record for each JSON value from `position` on."""
+    repeated: list[str] = []
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)  # which keeps only the last value of a name
+        if len(fields) < len(pairs):
+            repeated.extend(name for name, value in pairs if name in _TEXT_FIELDS and value != fields[name])
+        return fields
+
+    decoder, counted = json.JSONDecoder(object_pairs_hook=as_object, strict=strict), 0
     while (start := _after_gap(text, position)) < len(text):
         line += text.count("\n", counted, start)
         counted = start
@@ -181,8 +214,11 @@ def _values(decoder: json.JSONDecoder, text: str, position: int, line: int = 1) 
             raise json.JSONDecodeError("A number is too long", text, start) from None
         if _DAMAGE.search(text, start, position):
             yield Record(line, error=_NOT_UTF8)
+        elif repeated:
+            yield Record(line, error=f'one object has "{repeated[0]}" twice; give each an object of its own')
         else:
             yield Record(line, error=_TOO_DEEP) if _is_too_deep(value) else Record(line, value)
+        repeated.clear()
 
 
 def _after_gap(text: str, position: int) -> int:
