@@ -37,6 +37,16 @@ def test_every_source_of_a_prompt(generate, tmp_path):
         assert generate(*arguments, stdin="héllo\nworld\n".encode()).out == expected
 
 
+def test_a_file_or_a_pipe_follows_the_argument(generate, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("rain\n")
+    expected = generate("Summarise\n\nrain").out
+    assert expected not in (generate("Summarise").out, generate("rain").out)
+    assert generate("Summarise", "--file", notes).out == expected
+    assert generate("Summarise", "--file", "-", stdin=b"rain\n").out == expected
+    assert generate("-", "--file", notes, stdin=b"Summarise\n").out == expected
+    assert generate("-", "--file", "-", stdin=b"Summarise\n\nrain").out == expected
+
+
 @pytest.mark.parametrize(
     ("flags", "prompt"),
     [
@@ -171,7 +181,7 @@ def test_show_drafts_keeps_text_that_lags_its_tokens(generate, draft):
         (["hi", "--cache-bytes", "2 parsecs"], 2, "--cache-bytes"),
         (["hi", "--logit-bias", "7"], 2, "ID=X"),
         (["hi", "--chat-template-kwargs", "[]"], 2, "JSON object"),
-        (["hi", "--file", "x"], 2, "not both"),
+        (["hi", "--file", "-"], 1, "standard input is empty"),
         (["hi", "--json-schema", "{}", "--json-schema-file", "x"], 2, "not both"),
         (["hi", "--prediction", "a", "--prediction-file", "x"], 2, "not both"),
         (["hi", "--json", "--show-drafts"], 2, "not both"),

@@ -1,10 +1,12 @@
 """A newcomer's mistakes get a word on what to do instead."""
 
+import os
 import sys
 
 import pytest
 
 from foredraft import LLM, ModelError
+from foredraft.cli.app import run
 from foredraft.loading import drafts
 from tests.cli.processes import Child
 
@@ -22,6 +24,27 @@ def test_a_file_given_as_the_prompt(cli, model, tmp_path, monkeypatch):
     flags = ("-m", model, "-d", "none", "--max-tokens", 1)
     assert "--file reads" in cli("generate", "p.txt", *flags).err
     assert "--file reads" not in cli("generate", "q.txt", *flags).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["Summarise"], "--file -"), (["-f", "p.txt"], "--file -"), (["--input", "p.txt", "--output", "o"], "--input -")],
+)
+@pytest.mark.parametrize("kind", ["full pipe", "slow pipe", "empty pipe", "file", "/dev/null"])
+def test_input_that_is_left_unread_gets_a_notice(arguments, remedy, kind, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "p.txt").write_text("notes")
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe, os.fdopen(writer, "w") as feed, (tmp_path / "p.txt").open() as file:
+        feed.write("notes" if kind == "full pipe" else "")
+        if kind != "slow pipe":
+            feed.close()
+        with open(os.devnull) as null:  # noqa: PTH123
+            monkeypatch.setattr(sys, "stdin", {"file": file, "/dev/null": null}.get(kind, pipe))
+            run(["generate", "-m", str(tmp_path), *arguments])
+            feed.close()
+            assert sys.stdin.read() == ("notes" if kind in ("full pipe", "file") else "")
+    assert (remedy in capsys.readouterr().err) == (kind in ("full pipe", "slow pipe", "file"))
 
 
 @pytest.mark.parametrize("flag", ["--regex", "--json-schema"])

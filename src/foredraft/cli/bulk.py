@@ -15,7 +15,7 @@ import typer
 from foredraft.bulk import Item, Ledger, items_of, run_batch
 from foredraft.cli.conversation import Conversation
 from foredraft.cli.flags import ModelFlags, PromptFlags, SamplingFlags, with_fallback_temperature
-from foredraft.cli.inputs import STDIN, argument_text, read_stdin_bytes
+from foredraft.cli.inputs import STDIN, argument_text, note_unread_stdin, read_stdin_bytes
 from foredraft.cli.meter import Meter
 from foredraft.cli.process import interruptible
 from foredraft.cli.report import json_line
@@ -109,7 +109,11 @@ def _paths(flags: BulkFlags) -> tuple[Path, Path]:
 
 
 def _records(source: Path) -> list[Record]:
-    return parse_records(read_stdin_bytes(MAX_BYTES), STDIN) if source == Path("-") else read_records(source)
+    if source == Path("-"):
+        return parse_records(read_stdin_bytes(MAX_BYTES), STDIN)
+    records = read_records(source)
+    note_unread_stdin("To take the prompts from it, use --input -")
+    return records
 
 
 def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:

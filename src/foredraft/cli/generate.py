@@ -9,7 +9,7 @@ import typer
 
 from foredraft.cli.bulk import BulkFlags, generate_file
 from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags
-from foredraft.cli.inputs import argument_text, read_file, read_stdin
+from foredraft.cli.inputs import STDIN, argument_text, note_unread_stdin, read_file, read_stdin
 from foredraft.cli.responder import open_responder
 from foredraft.cli.terminal import is_terminal, note
 from foredraft.errors import RequestError
@@ -22,7 +22,13 @@ def generate(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option("--file", "-f", metavar="PATH", help="Read the prompt from a file.", rich_help_panel="Prompt"),
+        typer.Option(
+            "--file",
+            "-f",
+            metavar="PATH",
+            help="Read the prompt from a file, or with - from standard input. It follows PROMPT, if that is given too.",
+            rich_help_panel="Prompt",
+        ),
     ] = None,
     prompting: PromptFlags,
     output: OutputFlags,
@@ -46,14 +52,24 @@ def generate(
 
 
 def _read_prompt(argument: str | None, file: Path | None) -> str:
-    if file is not None:
-        if argument is not None:
-            raise typer.BadParameter("give the prompt as an argument or with --file, not both")
-        return read_stdin() if file == Path("-") else read_file(file)
-    if argument is None and is_terminal(sys.stdin):
-        raise typer.BadParameter("no prompt; give it as an argument, with --file or through a pipe")
-    if argument is None or argument == "-":
+    """The argument or the file. With both, the file's text follows the argument after an empty line."""
+    if argument is None and file is None:
+        if is_terminal(sys.stdin):
+            raise typer.BadParameter("no prompt; give it as an argument, with --file or through a pipe")
         return read_stdin()
+    piped, parts = file == Path("-"), []
+    if argument is not None and not (argument == "-" and piped):
+        parts.append(read_stdin() if argument == "-" else _prompt_argument(argument))
+    if file is not None:
+        parts.append(read_stdin() if piped else read_file(file))
+        if len(parts) > 1 and not parts[-1]:  # or the model would answer an instruction about nothing
+            raise RequestError(f"{STDIN if piped else file} is empty; give it some text, or drop --file")
+    if not piped and argument != "-":
+        note_unread_stdin("To put its text after the prompt argument, use --file - with the argument.")
+    return "\n\n".join(filter(None, parts))
+
+
+def _prompt_argument(argument: str) -> str:
     text = argument_text(argument, "the prompt")
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises for a long prompt)
         note("The prompt is the file's name. --file reads a prompt from a file, and --input reads many.")

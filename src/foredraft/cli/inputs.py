@@ -1,11 +1,17 @@
 """Reads text from arguments, files and standard input."""
 
+import fcntl
 import io
+import os
+import select
+import stat
 import sys
+import termios
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from foredraft.cli.terminal import note
 from foredraft.errors import RequestError
 from foredraft.files.decoding import MAX_BYTES, decode, encoding_of, read_bytes
 
@@ -30,6 +36,22 @@ def read_stdin() -> str:
 
 def read_stdin_bytes(limit: int) -> bytes:
     return sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+
+
+def note_unread_stdin(remedy: str) -> None:
+    """Say so if a pipe or a file on standard input has, or may yet bring, text that the command will not read.
+
+    Nothing is consumed: in `while read line; do foredraft ...; done`, the rest of the input is the loop's.
+    """
+    try:
+        if sys.stdin is None or stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):  # a terminal, or /dev/null
+            return
+        readable = select.select([sys.stdin], [], [], 0)[0]
+        ended = readable and not any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return
+    if not ended:
+        note(f"Standard input is not read. {remedy}")
 
 
 def read_stdin_lines() -> Iterator[str]:
