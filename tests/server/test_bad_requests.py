@@ -14,7 +14,8 @@ from foredraft.server.bodies import MAX_BODY_BYTES, MAX_BRACKETS, MAX_DEPTH
 from foredraft.server.chat import chat_exchange
 from foredraft.server.completions import completion_exchange
 from foredraft.server.errors import api_error
-from foredraft.server.schemas import MAX_N, MAX_SCHEMA_DEPTH, ChatFields, CompletionFields, parse
+from foredraft.server.fields import MAX_SCHEMA_DEPTH
+from foredraft.server.schemas import MAX_N, ChatFields, CompletionFields, parse
 from foredraft.server.tools import CallFormat
 from tests.server.servers import CHAT, COMPLETIONS, HELLO
 from tests.server.templates import CLOCK, TOOLS, WEATHER
@@ -55,7 +56,8 @@ def refusal(response, status=400):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate", None),
         ({"temperature": "hot"}, "number", "temperature"),
         ({"temperature": -1}, "temperature must be", None),
-        ({"max_completion_tokens": -1}, "0", "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "-1", "max_completion_tokens"),
+        ({"modalities": ["text", "audio"]}, "'text'", "modalities[1]"),
         ({"stream": "yes"}, "boolean", "stream"),
         ({"n": 0}, "1", "n"),
         ({"n": MAX_N + 1}, str(MAX_N), "n"),

@@ -159,3 +159,18 @@ def test_the_real_command_makes_random_weights_call_a_tool(server, seed):
     ((name, arguments),) = calls_in(choice.message)
     assert (name, set(arguments)) in [("clock", set()), ("weather", {"city", "days"})]
     assert choice.finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_strict_tool_is_enforced_once_its_call_begins(parrots, kind):
+    tools = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}, CLOCK]
+    for talk in ("It is noon.", '{"name": "Ada", "arguments": 3}'):
+        assert ask(parrots[kind], talk, tools=tools).message.content == talk
+    assert "strict" not in parrots[kind].prompt
+
+    calls = [("clock", {"free": 1}), ("weather", OSLO), ("weather", OSLO)]
+    assert calls_in(ask(parrots[kind], written(kind, *calls), tools=tools).message) == calls
+
+    wrong = written(kind, ("weather", OSLO | {"days": 9}))
+    assert calls_in(ask(parrots[kind], wrong).message)[0][1]["days"] == 9
+    assert calls_in(ask(parrots[kind], wrong, tools=tools).message)[0][1]["days"] in range(1, 8)

@@ -10,7 +10,16 @@ from foredraft.results import Delta, TokenLogprob
 from foredraft.server.errors import ApiError
 from foredraft.server.exchange import Exchange, Json, finite, spelt, token_name
 from foredraft.server.schemas import ChatFields
-from foredraft.server.tools import CallFormat, CallParser, CallPart, Offer, call_grammar, offer_in, template_messages
+from foredraft.server.tools import (
+    CallFormat,
+    CallParser,
+    CallPart,
+    Offer,
+    call_grammar,
+    offer_in,
+    strict_arguments_grammar,
+    template_messages,
+)
 from foredraft.text import TextStream, Tokenizer
 
 
@@ -24,9 +33,11 @@ def chat_exchange(fields: ChatFields, session: Session, call_format: CallFormat)
         chat_template_kwargs=fields.chat_template_kwargs,
         tools=None if call_format is CallFormat.PROMPTED else tools,
     )
-    if offer.required or (offer.tools and fields.json_schema is not None):
-        answer = options.pop("json_schema")
+    if offer.required or (offer.tools and "json_schema" in options):
+        answer = options.pop("json_schema", None)
         grammar = call_grammar(offer, call_format, session.tokenizer.special_id, None if offer.required else answer)
+    elif "regex" not in options:
+        grammar = strict_arguments_grammar(offer, session.tokenizer.special_id)
     choices = session.choices(prompt, session.options(options, grammar), fields.n)
     writers = [_Writer(fields, offer, session.tokenizer, prompt) for _ in choices]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"

@@ -5,54 +5,31 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from foredraft.server.bodies import deeper_than, parse_json
+from foredraft.server.bodies import parse_json
+from foredraft.server.constraints import ConstraintFields
 from foredraft.server.errors import ApiError
+from foredraft.server.fields import Fields, Items, Schema
 from foredraft.text.prompts import MAX_PREDICTION_CHARS
 
 MAX_N = 32
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-MAX_SCHEMA_DEPTH = 32
 
+_NO_LIMIT = -1
 _PASSED_ON = (
-    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
+    *("min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "stop_token_ids", "ignore_eos"),
-    *("lookahead", "use_cache", "regex"),
+    *("lookahead", "use_cache"),
 )
 
-T = TypeVar("T")
-F = TypeVar("F", bound="Fields")
+F = TypeVar("F", bound=Fields)
 
-
-def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
-    if deeper_than(schema, MAX_SCHEMA_DEPTH):
-        raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep; move its inner parts to $defs")
-    return schema
-
-
-Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
-Schema: TypeAlias = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Count: TypeAlias = Annotated[int, Field(ge=0)]
+TokenLimit: TypeAlias = Annotated[int, Field(ge=_NO_LIMIT)]
 Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-class Fields(BaseModel):
-    """The base of all request schemas.
-
-    Null means not given. Unknown fields are ignored, since clients send those of every server that they know.
-    """
-
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("it must be a JSON object")
-        return {name: value for name, value in given.items() if value is not None}
 
 
 def parse(kind: type[F], body: bytes) -> F:
@@ -83,34 +60,16 @@ class Prediction(Fields):
         return "".join(part["text"] for part in content)
 
 
-class NamedSchema(Fields):
-    body: Schema = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> ResponseFormat:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError('it needs "json_schema": {"name": "...", "schema": {...}}')
-        return self
-
-
-class GenerationFields(Fields):
+class GenerationFields(ConstraintFields):
     """The fields that both completion routes take."""
-
-    unsupported: ClassVar[dict[str, str]] = {}
-    """Fields whose meaning would be lost if they were ignored, each with its remedy."""
 
     model: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
     prediction: Prediction | None = None
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
@@ -125,18 +84,10 @@ class GenerationFields(Fields):
     repetition_penalty: float | None = None
     stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
-    regex: str | None = None
+    n_predict: TokenLimit | None = None
     lookahead: Any = None
     use_cache: bool | None = None
     origins: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _supported(cls, given: Any) -> Any:
-        for name, remedy in cls.unsupported.items():
-            if isinstance(given, dict) and given.get(name):
-                raise ApiError(f"{name} is not supported; {remedy}", code="unsupported_parameter", param=name)
-        return given
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -153,27 +104,24 @@ class GenerationFields(Fields):
     def choice_count(self) -> int:
         return self.n
 
-    @property
-    def json_schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted.type == "json_schema" and wanted.json_schema:
-            return wanted.json_schema.body
-        return {"type": "object"} if wanted.type == "json_object" else None
-
     def options(self) -> dict[str, Any]:
         """These fields as keywords of `LLM.generate`."""
-        prediction = self.prediction.content if self.prediction else None
+        limits = (self.n_predict, self.max_completion_tokens, self.max_tokens)
+        limit = next((limit for limit in limits if limit is not None), _NO_LIMIT)
         return {name: getattr(self, name) for name in _PASSED_ON} | {
-            "prediction": prediction,
-            "json_schema": self.json_schema,
+            "max_tokens": None if limit == _NO_LIMIT else limit,
+            "prediction": self.prediction.content if self.prediction else None,
+            **self.constraint(),
         }
 
 
 class CompletionFields(GenerationFields):
-    unsupported: ClassVar[dict[str, str]] = {"suffix": "write the model's fill-in-the-middle tokens into the prompt"}
+    unsupported: ClassVar[dict[str, str]] = ConstraintFields.unsupported | {
+        "suffix": "write the model's fill-in-the-middle tokens into the prompt"
+    }
 
     prompts: Items[Any] = Field(alias="prompt")
-    max_tokens: Count = 16
+    max_tokens: TokenLimit = 16
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int = 1
@@ -225,13 +173,30 @@ class Message(Fields):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
-    tool_calls: Items[PastCall] = []
+    tool_calls: Items[PastCall] = Field([])
+    refusal: str = ""
+
+    @model_validator(mode="after")
+    def _refusal_as_text(self) -> Message:
+        """OpenAI keeps an assistant's refusal apart from its content, where no template would find it."""
+        if isinstance(self.content, list):
+            self.content = [_refusal_as_text_part(part) for part in self.content]
+        if self.refusal and not self.content:
+            self.content = self.refusal
+        return self
+
+
+def _refusal_as_text_part(part: Any) -> Any:
+    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
     description: str = ""
-    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Schema = Field({"type": "object", "properties": {}, "additionalProperties": False})
+    strict: Annotated[bool, Field(exclude=True)] = False
+    """Whether the arguments are held to `parameters` even when the model is free not to call."""
 
 
 class Tool(Fields):
@@ -257,7 +222,7 @@ class ToolChoice(Fields):
 
 
 class ChatFields(GenerationFields):
-    unsupported: ClassVar[dict[str, str]] = {
+    unsupported: ClassVar[dict[str, str]] = ConstraintFields.unsupported | {
         "functions": "use tools",
         "function_call": "use tool_choice",
         "audio": "this server gives only text",
@@ -265,10 +230,10 @@ class ChatFields(GenerationFields):
     }
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: Count | None = None
+    modalities: Items[Literal["text"]] = Field(["text"])
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
@@ -281,7 +246,4 @@ class ChatFields(GenerationFields):
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError('top_logprobs needs "logprobs": true', param="top_logprobs")
-        return super().options() | {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        return super().options() | {"logprobs": self.top_logprobs if self.logprobs else None}

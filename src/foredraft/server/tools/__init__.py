@@ -1,7 +1,7 @@
 """Tool calls: how a model writes them, making it write one, and reading them out of its text."""
 
 from foredraft.server.tools.formats import CallFormat, detect_format, template_messages
-from foredraft.server.tools.grammar import call_grammar
+from foredraft.server.tools.grammar import call_grammar, strict_arguments_grammar
 from foredraft.server.tools.offer import Offer, offer_in
 from foredraft.server.tools.parser import CallParser, CallPart
 
@@ -13,5 +13,6 @@ __all__ = [
     "call_grammar",
     "detect_format",
     "offer_in",
+    "strict_arguments_grammar",
     "template_messages",
 ]
