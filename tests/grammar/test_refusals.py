@@ -122,3 +122,15 @@ def test_without_llguidance_the_error_says_how_to_install_it(rig, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     assert '".[serve]"' in refusal(rig, {"regex": "a"})
     assert rig.llm.generate([5], max_tokens=1).token_ids
+
+
+def test_patterns_that_are_too_slow_to_compare_in_pairs(rig):
+    schema = {"patternProperties": {f"^k{number}$": {} for number in range(6000)}}
+    assert "compiling it takes over" in refusal(rig, {"json_schema": schema})
+
+
+def test_a_short_schema_that_would_take_for_ever_to_compile(rig):
+    """Each definition holds two copies of the one before."""
+    twice = [{"properties": {key: {"$ref": f"#/$defs/{n}", "type": "object"} for key in "ab"}} for n in range(40)]
+    schema = {"$ref": "#/$defs/40", "$defs": {str(n): part | {"type": "object"} for n, part in enumerate([{}, *twice])}}
+    assert "compiling it takes over" in refusal(rig, {"json_schema": schema})

@@ -1,4 +1,4 @@
-"""Compiling a request's `json_schema` or `regex`. Only this module imports llguidance, and only on demand."""
+"""Compiling a request's `json_schema` or `regex`. llguidance is imported only on demand."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from foredraft.errors import RequestError, how_to_install, shown
 from foredraft.grammar.alphabet import Alphabet
 from foredraft.grammar.matcher import Grammar, reason
-from foredraft.grammar.schemas import MAX_PROPERTIES, check_embedded_schemas, check_regex_length, schema_text
+from foredraft.grammar.schemas import MAX_PROPERTIES, check_regex_length, enforceable_schema, with_enforceable_schemas
+from foredraft.grammar.trial import MAX_COMPILE_BYTES, MAX_COMPILE_SECONDS, compiles_within_limits
 from foredraft.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -50,6 +51,9 @@ class GrammarCompiler:
 
         try:
             source = _source(json_schema, regex, lark)
+            if not compiles_within_limits(source):
+                limit = f"{MAX_COMPILE_SECONDS} s or {MAX_COMPILE_BYTES // 2**30} GiB"
+                raise _refusal(given[0], f"compiling it takes over {limit}")
             limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, verbose_errors=False)
             start = LLMatcher(self._indexed(), source, log_level=0, limits=limits)
         except RequestError:
@@ -75,10 +79,9 @@ def _source(json_schema: object, regex: object, lark: str | None) -> str:
     from llguidance import LLMatcher, regex_to_lark
 
     if json_schema is not None:
-        return LLMatcher.grammar_from_json_schema(schema_text(json_schema), defaults=JSON_LAYOUT)
+        return LLMatcher.grammar_from_json_schema(enforceable_schema(json_schema), defaults=JSON_LAYOUT)
     if lark is not None:
-        check_embedded_schemas(lark)
-        return LLMatcher.grammar_from_lark(lark)
+        return LLMatcher.grammar_from_lark(with_enforceable_schemas(lark))
     if not isinstance(regex, str) or not regex:
         raise RequestError(f"regex is {shown(regex)}; it must be a string that is not empty")
     check_regex_length("regex", regex)

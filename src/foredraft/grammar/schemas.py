@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from foredraft.errors import RequestError, one_line, shown
+from foredraft.grammar.rewriting import rewritten
 
 MAX_SCHEMA_CHARS = 100_000
 MAX_SCHEMA_DEPTH = 64
@@ -25,8 +26,8 @@ _TOO_DEEP = f"the JSON Schema is nested more than {MAX_SCHEMA_DEPTH} deep; flatt
 _EMBEDDED = re.compile(r"%json\s*(?=\{)")
 
 
-def schema_text(schema: object) -> str:
-    """The JSON text of a schema that was given as a mapping or as text."""
+def enforceable_schema(schema: object) -> str:
+    """The JSON text that llguidance gets for a schema, which was given as a mapping or as text."""
     if isinstance(schema, str):
         schema = _parsed(schema)
     if not isinstance(schema, Mapping):
@@ -38,12 +39,12 @@ def schema_text(schema: object) -> str:
         raise RequestError(f"json_schema must be JSON data ({one_line(error)})") from None
     if len(text) > MAX_SCHEMA_CHARS:
         raise RequestError(_TOO_LARGE)
-    return text
+    return rewritten(text)
 
 
-def check_embedded_schemas(lark: str) -> None:
-    """Hold each `%json` of a Lark grammar to the same limits."""
-    position = 0
+def with_enforceable_schemas(lark: str) -> str:
+    """A Lark grammar, with each `%json` checked and rewritten as by `enforceable_schema`."""
+    pieces, copied, position = [], 0, 0
     while found := _EMBEDDED.search(lark, position):
         try:
             schema, position = json.JSONDecoder().raw_decode(lark, found.end())
@@ -52,7 +53,9 @@ def check_embedded_schemas(lark: str) -> None:
         except ValueError:  # it is part of a literal, or llguidance will refuse it
             position = found.end()
         else:
-            schema_text(schema)
+            pieces += [lark[copied : found.end()], enforceable_schema(schema)]
+            copied = position
+    return "".join(pieces) + lark[copied:]
 
 
 def check_regex_length(name: str, regex: str) -> None:
