@@ -3,12 +3,14 @@
 import json
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from foredraft import LLM, GenerationError
+from foredraft.grammar import MaskAllowance, Matcher
 from tests.grammar.schemas import PERSON
 from tests.sampling.toys import fit
 from tests.support.enumeration import enumerate_law, total_variation
@@ -201,3 +203,51 @@ def test_a_native_model_with_padded_embeddings(checkpoint):
     drafted, plain = (llm.generate(PROMPT, json_schema=PERSON, seed=1, lookahead=count) for count in (6, 0))
     assert_person(plain.text)
     assert output(drafted) == output(plain)
+
+
+@pytest.fixture
+def slow_masks(monkeypatch):
+    """A clock on which every mask takes a tenth of a second."""
+    clock, place_of = SimpleNamespace(now=0.0), Matcher._place_of
+
+    def slowly(self, parser):
+        clock.now += 0.1
+        return place_of(self, parser)
+
+    monkeypatch.setattr(Matcher, "_place_of", slowly)
+    monkeypatch.setattr("foredraft.grammar.matcher.time", SimpleNamespace(thread_time=lambda: clock.now))
+    return clock
+
+
+@pytest.mark.parametrize("lookahead", [0, 16, "auto"])
+def test_slow_grammars_take_turns_and_hold_up_no_other_request(slow_masks, lookahead):
+    options = {"regex": "[a-e]{6}", "seed": 1, "max_tokens": 6}
+    rig = Rig(ScriptedModel(RULE, free_rows=400), small(blurred(RULE)), lookahead=lookahead)
+    session = rig.session
+    slow = session.choices(PROMPT, session.options(options), 24)
+    plain = session.request(PROMPT, session.options({"max_tokens": 500, "ignore_eos": True, "lookahead": 0}))
+    session.submit([plain, *slow])
+    while not all(request.matcher or request.done for request in slow):
+        session.step()
+    while not all(request.done for request in slow):
+        start, generated = slow_masks.now, plain.generated
+        session.step()
+        assert slow_masks.now - start < 0.35 and plain.generated == generated + 1
+
+    unhurried = Rig(RULE, lookahead=0).session
+    for choice, request in enumerate(slow):
+        (deltas,) = unhurried.run(unhurried.choices(PROMPT, unhurried.options(options), 24)[choice : choice + 1])
+        assert output(request.outbox[-1].result) == output(deltas[-1].result)
+
+
+@pytest.mark.parametrize("verifier", ["rejection", "block"])
+def test_a_draft_that_slow_masks_cut_short_keeps_the_law(verifier, slow_masks, monkeypatch):
+    def run(noise):
+        slow_masks.now = 0.0
+        monkeypatch.setattr("foredraft.engine.request.Noise", lambda seed, choice: noise)
+        monkeypatch.setattr("foredraft.engine.request.MaskAllowance", lambda: MaskAllowance(0.05))
+        return tuple(
+            Rig(TARGET, small(DRAFT), verifier=verifier, lookahead=3).llm.generate(START, regex=PATTERN).token_ids
+        )
+
+    assert total_variation(enumerate_law(run), masked_law()) < 1e-6

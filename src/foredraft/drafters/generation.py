@@ -76,4 +76,4 @@ class Generation(Protocol):
         """In sampled mode, the target's probability of each output token."""
 
     def stops_after(self, branch: Sequence[int]) -> bool:
-        """Whether the text would end with `branch`, at an end token or the end of its grammar."""
+        """Whether a draft must end with `branch`: at an end token, the end of its grammar, or of the time for masks."""

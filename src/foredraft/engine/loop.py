@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from foredraft.core import Draft, Feed
 from foredraft.drafters import Drafter, Generation, TargetState
-from foredraft.engine.request import Request
+from foredraft.engine.request import Request, within_mask_allowance
 from foredraft.engine.scheduler import Scheduler
 from foredraft.errors import GenerationError
 
@@ -27,7 +27,7 @@ class Engine:
     def step(self) -> None:
         """Schedule, propose, run the target once, verify, commit and emit."""
         try:
-            if shares := self.scheduler.schedule():
+            if shares := within_mask_allowance(self.scheduler.schedule()):
                 self._round(shares)
             self.scheduler.retire()
         except MemoryError:
@@ -71,7 +71,7 @@ class Engine:
 
         new_tokens: dict[Generation, Sequence[int]] = {}
         for (request, draft, feed), logits in zip(work, all_logits, strict=True):
-            with request.recording():
+            with request.recording(draft):
                 if request in prefilling:
                     request.note_prompt(logits, feed.cache.length - len(feed.known))
                 if draft is not None:
@@ -79,6 +79,8 @@ class Engine:
                     delta = request.advance(draft, logits[-1 - len(draft) :], predicted)
                     new_tokens[request] = delta.token_ids
                     request.emit(delta, start, self._clock())
+            if request.spoilt:
+                self.scheduler.suspend(request)
         self.drafter.observe(new_tokens, None if prefilling else self._clock() - start)
 
 

@@ -15,9 +15,11 @@ from foredraft.core import ROOT, Array, Cache, Distribution, Draft
 from foredraft.drafters.generation import Mode
 from foredraft.drafters.source import Branch
 from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
-from foredraft.grammar import Grammar, Matcher
+from foredraft.grammar import Grammar, MaskAllowance, Matcher
 from foredraft.results import Delta, FinishReason, Origin, Result, Stats, TokenLogprob
 from foredraft.sampling import LogitsPipeline, Noise, SamplingParams, Verifier, fresh_seed, probability, token_logprob
+from foredraft.sampling.distributions import point_mass
+from foredraft.sampling.selection import highest
 from foredraft.text import TextStream, Tokenizer
 
 MAX_LOOKAHEAD = 64
@@ -96,6 +98,8 @@ class Request:
         """Whether it has finished, failed or been cancelled."""
         self.resumable = True
         """False while a round is half recorded."""
+        self.spoilt = False
+        """Whether a draft may have left NaN in its cache, so that it has to read its text again."""
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else options.eos_ids)
         self._grammar = options.grammar
         self._vocab_size = vocab_size
@@ -106,6 +110,8 @@ class Request:
         self._prompt_logprobs: list[TokenLogprob | None] | None = None if params.prompt_logprobs is None else [None]
         self._started: float | None = None
         self._prompt_begun = False
+        self._held: tuple[Delta, float, float] | None = None
+        """The arguments of an `emit` that waits for a mask, to tell whether its delta is the last."""
 
     @property
     def generated(self) -> int:
@@ -136,15 +142,27 @@ class Request:
     def stops_after(self, branch: Sequence[int]) -> bool:
         if branch and branch[-1] in self._stop_ids:
             return True
-        return self.matcher is not None and self.matcher.finished(branch)
+        return self.matcher is not None and (not self.matcher.can_afford(branch) or self.matcher.finished(branch))
+
+    def join_round(self, allowance: MaskAllowance) -> bool:
+        """Take a share in a round's time for masks, and say whether the request can run in that round."""
+        if self.matcher:
+            self.matcher.allowance = allowance
+        if self._held and not self.done:
+            with self.recording(None):
+                held, self._held = self._held, None
+                self.emit(*held)
+        return not (self._held or self.done)
 
     def start(self, now: float) -> None:
         """Prepare to run: at first, and again after each preemption."""
         # Penalties take memory by the vocabulary, which a request that is only waiting should not hold.
         prompt, output = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
-        matcher = self.matcher = Matcher(self._grammar, self._stop_ids) if self._grammar else None
-        self.pipeline = LogitsPipeline(self._params, prompt, self._stop_ids, self._vocab_size, matcher)
+        if self._grammar and self.matcher is None:  # it outlasts a preemption, as following a long text again is slow
+            self.matcher = Matcher(self._grammar, self._stop_ids)
+        self.pipeline = LogitsPipeline(self._params, prompt, self._stop_ids, self._vocab_size, self.matcher)
         self.pipeline.extend(output)
+        self.spoilt = False
         if self._started is None:
             self._started = now
 
@@ -154,7 +172,7 @@ class Request:
 
     def detach(self) -> Cache:
         """Stop running, and hand the cache back."""
-        cache, self.matcher = self.cache, None
+        cache, self.matcher = self.cache, None if self.done else self.matcher
         del self.cache, self.pipeline
         return cache
 
@@ -173,29 +191,42 @@ class Request:
             self.outbox.append(PrefillProgress(self.cache.length, self.prompt_length))
 
     def advance(self, draft: Draft, logits: Array, predicted: Collection[Branch]) -> Delta:
-        """Verify a draft, cut at the first stop, and commit. `logits` has a row for ROOT, then one for each node."""
+        """Verify a draft, cut at the first stop, and commit. `logits` has a row for ROOT, then one for each node.
+
+        A row that gives no distribution may lie past a stop string, or after a guess that is then rejected. So the
+        verifier sees it as certain of a token that does not exist. If that token is drawn, the round ends before it,
+        and the request fails in the next, just where plain decoding would.
+        """
         distributions: dict[int, Distribution] = {}
+        impossible = self._vocab_size
 
         def target(node: int) -> Distribution | None:
             branch = draft.branch(node)
             if len(branch) == self.remaining or self.stops_after(branch):
                 return None
-            distributions[node] = self._distribution(logits[node - ROOT], branch)
+            try:
+                distributions[node] = self._distribution(logits[node - ROOT], branch)
+            except GenerationError:
+                if node == ROOT:
+                    raise
+                return point_mass(impossible)
             return distributions[node]
 
         verdict = self.verifier.verify(draft, target, self.noise.at(len(self.tokens)))
         nodes = [ROOT, *verdict.path]
         tokens = [draft.tokens[node] for node in verdict.path]
         origins: list[Origin] = ["accepted"] * len(tokens)
-        if verdict.token is not None:
+        if verdict.token is not None and verdict.token != impossible:
             tokens.append(verdict.token)
             origins.append("corrected" if nodes[-1] in draft.parents else "bonus")
 
         text, count = self._spell(tokens)
         tokens, path = tokens[:count], verdict.path[:count]
-        self.cache.commit(path)
+        self.cache.commit(path[: count - 1])  # the last token stays pending, as the next round needs its logits
         self.tokens += tokens
         self.pipeline.extend(tokens)
+        if self.matcher:
+            self.matcher.extend(tokens)
         if self.mode == "sampled":
             self.probabilities += [probability(distributions[n], x) for n, x in zip(nodes, tokens, strict=False)]
         self._stats.target_calls += bool(tokens)
@@ -211,6 +242,9 @@ class Request:
     def emit(self, delta: Delta, round_start: float, now: float) -> None:
         """Hand a round's delta to the reader, with the result if it was the last."""
         assert self._started is not None
+        if self.matcher and not self.matcher.can_afford():
+            self._held = delta, round_start, now
+            return
         if self._text:
             self._stats.decode_seconds += now - round_start
         else:
@@ -251,15 +285,27 @@ class Request:
             self.fail(failure)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        """As `failing_alone`, for recording a round. A request that is interrupted in here cannot be resumed."""
+    def recording(self, draft: Draft | None) -> Iterator[None]:
+        """As `failing_alone`, for recording a round. A request that is interrupted in here cannot be resumed.
+
+        Attention gives a hidden row a weight of zero, and zero times NaN is NaN, so one bad guess can spoil every row
+        of its pass. Logits that are not numbers therefore count only once they have come without a draft.
+        """
         self.resumable = False
         with self.failing_alone():
-            yield
+            try:
+                yield
+            except GenerationError as error:
+                if not draft or isinstance(error, DeadEndError):
+                    raise
+                self.stop_drafting()
+                self.spoilt = True
         self.resumable = True
 
     def _distribution(self, logits: Array, branch: Sequence[int]) -> Distribution:
         try:
+            if self._logprobs is not None:
+                highest(logits)  # log-probabilities need the whole row to be sound, not only the allowed tokens
             return self.pipeline.distribution(logits, branch)
         except GenerationError as error:
             if math.isfinite(float(logits.max())):  # so the model is not to blame
@@ -293,3 +339,14 @@ class Request:
         if self.matcher and self.matcher.finished():
             return "stop"
         return None if self.remaining else "length"
+
+
+def within_mask_allowance(shares: Mapping[Request, int]) -> dict[Request, int]:
+    """The scheduled requests, less those whose grammars have to wait for a later step.
+
+    Those whose masks have cost least go first, so slow grammars take turns and hold up no other request.
+    """
+    allowance = MaskAllowance()
+    in_turn = sorted(shares, key=lambda request: request.matcher.seconds if request.matcher else 0.0)
+    joined = {request for request in in_turn if request.join_round(allowance)}
+    return {request: rows for request, rows in shares.items() if request in joined}

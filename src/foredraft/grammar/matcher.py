@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -27,10 +29,18 @@ class Grammar:
     vocab_size: int
 
 
+@dataclass
+class MaskAllowance:
+    """The processor time that is left for masks in one step of the engine. All of the step's matchers share it."""
+
+    seconds: float = 0.2
+
+
 @dataclass(frozen=True)
 class _Place:
     """The grammar's state after some text: which tokens may follow, and whether the text is complete."""
 
+    parser: LLMatcher | None = None
     allowed: int = 0
     """Bit n is set if token n may come next."""
     finished: bool = False
@@ -42,7 +52,9 @@ class _Place:
 class Matcher:
     """One request's position in its grammar, which gives the logits pipeline its token masks.
 
-    An answer depends only on the text, however much of that is a drafted `branch`.
+    An answer depends only on the text, however much of that is a drafted `branch`. That holds for llguidance's limits
+    on work too, which count only what a parser has not cached: each place has its own parser, which has computed the
+    mask of every place on the way to it and of no other.
 
     A place where the grammar fails allows no token. That is an error only for whoever needs a distribution there, so a
     wrong guess cannot fail a request.
@@ -51,16 +63,22 @@ class Matcher:
     def __init__(self, grammar: Grammar, stop_ids: frozenset[int]) -> None:
         self._grammar = grammar
         self._stop_bits = sum(1 << token for token in stop_ids if 0 <= token < grammar.vocab_size)
-        self._parser = grammar.start.deep_copy()
-        """The parser that has read the emitted text."""
-        self._scout: tuple[LLMatcher, tuple[int, ...]] | None = None
-        """A copy of the parser that has read on along a drafted branch, with that branch."""
-        self._places: dict[tuple[int, ...], _Place] = {}
+        self._places = {(): self._place_of(grammar.start.deep_copy())}
+        """The place after the emitted text, and after each drafted branch that has been asked about."""
+        self._unread: tuple[int, ...] = ()
+        """Emitted tokens that `_places` does not start from yet."""
+        self.allowance = MaskAllowance(math.inf)
+        self.seconds = 0.0
+        """The processor time that its masks have taken so far."""
 
     def extend(self, tokens: Sequence[int]) -> None:
-        if tokens:
-            self._parser.consume_tokens(list(tokens))
-            self._scout, self._places = None, {}
+        """Record emitted tokens. The mask after them is computed only when it is needed."""
+        self._catch_up()
+        self._unread = tuple(tokens)
+
+    def can_afford(self, branch: Sequence[int] = ()) -> bool:
+        """Whether the mask after `branch` is known already, or there is time left to compute it."""
+        return self.allowance.seconds > 0 or (*self._unread, *branch) in self._places
 
     def ruled_out(self, branch: Sequence[int]) -> NDArray[np.bool_]:
         place, size = self._place(tuple(branch)), self._grammar.vocab_size
@@ -80,31 +98,41 @@ class Matcher:
     def finished(self, branch: Sequence[int] = ()) -> bool:
         return self._place(tuple(branch)).finished
 
+    def _catch_up(self) -> None:
+        if branch := self._unread:
+            self._unread = ()
+            self._places = {(): self._places.get(branch) or self._step(branch, copy=False)}
+
     def _place(self, branch: tuple[int, ...]) -> _Place:
+        self._catch_up()
         if branch not in self._places:
-            possible = not branch or self.allows(branch[:-1], branch[-1])
-            self._places[branch] = self._visit(branch) if possible else _Place()
+            self._places[branch] = self._step(branch, copy=True)
         return self._places[branch]
 
-    def _visit(self, branch: tuple[int, ...]) -> _Place:
-        parser = self._parser_after(branch)
+    def _step(self, branch: tuple[int, ...], *, copy: bool) -> _Place:
+        """Move on from the place before the branch's last token.
+
+        No parser is rolled back, as llguidance 1.9 can then give another branch's mask.
+        """
+        before = self._place(branch[:-1])
+        if before.parser is None or not before.allowed >> branch[-1] & 1:
+            return _Place()
+        start = time.thread_time()
+        parser = before.parser.deep_copy() if copy else before.parser
+        parser.consume_token(branch[-1])
+        place = self._place_of(parser)
+        seconds = time.thread_time() - start
+        self.seconds += seconds
+        self.allowance.seconds -= seconds
+        return place
+
+    def _place_of(self, parser: LLMatcher) -> _Place:
         bits = int.from_bytes(parser.compute_bitmask(), "little")
         if parser.is_error():
             return _Place(fault=reason(parser.get_error()))
         end = 1 << self._grammar.vocab_size
         complete, continuing = bool(bits & end), bits & (end - 1)
-        return _Place(continuing | (self._stop_bits if complete else 0), finished=complete and not continuing)
-
-    def _parser_after(self, branch: tuple[int, ...]) -> LLMatcher:
-        """A parser that has read `branch`. None is rolled back: llguidance 1.9 can then give another branch's mask."""
-        if not branch:
-            return self._parser
-        scout, taken = self._scout or (None, ())
-        if scout is None or branch[: len(taken)] != taken:
-            scout, taken = self._parser.deep_copy(), ()
-        scout.consume_tokens(list(branch[len(taken) :]))
-        self._scout = scout, branch
-        return scout
+        return _Place(parser, continuing | (self._stop_bits if complete else 0), finished=complete and not continuing)
 
 
 def reason(message: str) -> str:

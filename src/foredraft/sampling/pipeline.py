@@ -20,9 +20,6 @@ from foredraft.sampling.shortlist import LONGEST, Shortlist, shortlist
 class Constraint(Protocol):
     """Limits which tokens may come next, as a grammar does."""
 
-    def extend(self, tokens: Sequence[int]) -> None:
-        """Record emitted tokens."""
-
     def ruled_out(self, branch: Sequence[int]) -> NDArray[np.bool_]:
         """For each token of the vocabulary, whether it may not follow `branch`. The caller must not change it."""
 
@@ -59,8 +56,6 @@ class LogitsPipeline:
         self._emitted += len(tokens)
         if self._penalties:
             self._penalties.extend(tokens)
-        if self._constraint:
-            self._constraint.extend(tokens)
 
     def distribution(self, logits: Array, branch: Sequence[int] = ()) -> Distribution:
         return self.shape(self.adjust(logits, branch))
