@@ -99,14 +99,6 @@ def misbehaving(folder, body):
     return builders.load(builders.write(folder, chat_template=template))
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
-    sandbox._renderers.close()
-    yield
-    sandbox._renderers.close()
-
-
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory")
 DOUBLING = "{% set n = namespace(x='ab') %}{% for _ in range(99) %}{% set n.x = BODY %}{% endfor %}{{ n.x }}"
 
@@ -124,12 +116,21 @@ DOUBLING = "{% set n = namespace(x='ab') %}{% for _ in range(99) %}{% set n.x = 
         (DOUBLING.replace("BODY", "[n.x, n.x]"), "512 MiB|ran for over"),
     ],
 )
-def test_a_runaway_template_fails_its_request_and_not_the_next(tmp_path, impatient, body, expected):
+def test_a_runaway_template_fails_its_request_and_not_the_next(tmp_path, monkeypatch, body, expected):
+    monkeypatch.setattr(sandbox, "BASE_SECONDS", 0.5)
     tokenizer = misbehaving(tmp_path, body)
     with ThreadPoolExecutor(1) as thread, pytest.raises(RequestError, match=expected) as caught:
         thread.submit(ids_of, tokenizer, user("bad")).result()
     assert "\n" not in str(caught.value)
     assert ids_of(tokenizer, user("the")) == tokenizer.encode("the</s>")
+
+
+def test_a_long_chat_is_given_longer(tmp_path, monkeypatch):
+    monkeypatch.setattr(sandbox, "BASE_SECONDS", 0.01)
+    tokenizer = misbehaving(tmp_path, "{% for a in range(99999) %}{% for b in range(30) %}{% endfor %}{% endfor %}")
+    with pytest.raises(RequestError, match="ran for over"):
+        tokenizer.render_chat(user("bad"))
+    assert tokenizer.render_chat(user("bad") * 2000) == "<s>bad</s>" * 2000
 
 
 def test_others_are_served_while_a_template_loops_and_after_ctrl_c_ends_it(tmp_path):

@@ -40,7 +40,8 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
         optional = "?" if "" in endings else ""
         return re.escape(prefix) + (f"(?:{'|'.join(branches)}){optional}" if branches else "")
 
-    return re.compile(f"({trie(sorted(set(words))) or '(?!)'})")
+    pattern = trie(sorted(set(words)))
+    return re.compile(f"({pattern})" if pattern else r"\A(?!)")
 
 
 class Markers:

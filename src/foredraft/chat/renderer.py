@@ -59,7 +59,8 @@ def _compiled(source: str) -> jinja2.Template:
 def _answer(request: bytes) -> str:
     failure = "invalid"
     try:
-        source, variables, room = json.loads(request)
+        source, variables, room, seconds = json.loads(request)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even within one long operation
         template = _compiled(source)
         failure, parts = "refused", []
         for part in template.generate(variables):
@@ -71,20 +72,20 @@ def _answer(request: bytes) -> str:
         return '["memory", ""]'
     except Exception as error:  # a template can fail in any way that an expression can
         return json.dumps([failure, str(error)[:_LONGEST_ERROR]])
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _serve(seconds: float, memory_bytes: int) -> None:
+def _serve(memory_bytes: int) -> None:
     if sys.platform == "linux":  # macOS does not enforce this limit
         most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + memory_bytes
         inherited, hard = resource.getrlimit(resource.RLIMIT_AS)
         if inherited == resource.RLIM_INFINITY or most < inherited:
             resource.setrlimit(resource.RLIMIT_AS, (most, hard))
-    # The timer's signal ends the process, even in the middle of one long operation.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, seconds)
         print(_answer(request), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(float(sys.argv[1]), int(sys.argv[2]))
+    _serve(int(sys.argv[1]))

@@ -20,8 +20,11 @@ from typing import Any
 
 from foredraft.errors import ModelError, RequestError, one_line
 
-MAX_SECONDS = 3
-"""Processor time for one rendering, so a busy machine fails no template."""
+BASE_SECONDS = 3
+"""The limit on a short chat's rendering. It is processor time, so a busy machine fails no template."""
+MAX_SECONDS = 20
+_MESSAGES_PER_SECOND = 200
+"""A long chat gets more, since some templates read the whole history again for each message."""
 MAX_MEMORY_BYTES = 512 * 2**20
 MAX_CHARS = 32_000_000
 _PROCESSES = 4
@@ -29,8 +32,9 @@ _PROCESSES = 4
 
 def render(source: str, variables: Mapping[str, Any], model: str, chars: int = MAX_CHARS) -> str:
     """The text that a template writes, or its first `chars` characters. Errors name the template's `model`."""
+    seconds = min(BASE_SECONDS + len(variables["messages"]) // _MESSAGES_PER_SECOND, MAX_SECONDS)
     try:
-        request = json.dumps([source, variables, min(chars, MAX_CHARS)], default=_as_dict)
+        request = json.dumps([source, variables, min(chars, MAX_CHARS), seconds], default=_as_dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"messages and chat_template_kwargs must be JSON data ({one_line(error)})") from error
     outcome, text = _renderers.ask(request)
@@ -44,7 +48,7 @@ def render(source: str, variables: Mapping[str, Any], model: str, chars: int = M
     if outcome == "refused":
         raise RequestError(f"{template} refused the messages: {one_line(text)}")
     excess = {
-        "time": f"ran for over {MAX_SECONDS} seconds",
+        "time": f"ran for over {seconds} seconds",
         "memory": f"needed over {MAX_MEMORY_BYTES // 2**20} MiB",
         "text": f"wrote over {MAX_CHARS} characters",
     }
@@ -101,7 +105,7 @@ class _Renderers:
 def _start() -> subprocess.Popen[bytes]:
     program = Path(__file__).with_name("renderer.py")
     return subprocess.Popen(
-        [sys.executable, "-S", program, str(MAX_SECONDS), str(MAX_MEMORY_BYTES)],
+        [sys.executable, "-S", program, str(MAX_MEMORY_BYTES)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
