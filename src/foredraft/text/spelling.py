@@ -11,6 +11,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Speller:
+    """Turns vocabulary entries into the bytes that they add in the middle of a text, under a tokenizer's decoder."""
+
     def __init__(self, decoder: Any) -> None:
         steps = _step_types(json.loads(decoder.__getstate__())) if decoder is not None else set()
         self._alphabet = _byte_alphabet() if "ByteLevel" in steps else None
