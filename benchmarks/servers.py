@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -68,12 +68,15 @@ def llama_server(
     return _serving([*command, "--load-mode", "none", *arguments], {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
 
-def foredraft_server(*arguments: object) -> AbstractContextManager[int]:
-    return _serving([sys.executable, "-m", "foredraft", "serve", *arguments], {})
+def foredraft_server(*arguments: object, on_start: Callable[[int], None] | None = None) -> AbstractContextManager[int]:
+    """`on_start` is given the process's id, before the model has loaded."""
+    return _serving([sys.executable, "-m", "foredraft", "serve", *arguments], {}, on_start)
 
 
 @contextmanager
-def _serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterator[int]:
+def _serving(
+    command: Sequence[object], variables: Mapping[str, str], on_start: Callable[[int], None] | None = None
+) -> Iterator[int]:
     """Yields the port once the server is healthy. If it fails, the error quotes the end of its log."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
@@ -84,6 +87,8 @@ def _serving(command: Sequence[object], variables: Mapping[str, str]) -> Iterato
         subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=inherited | variables) as process,
     ):
         try:
+            if on_start:
+                on_start(process.pid)
             while not _is_healthy(port):
                 if process.poll() is not None:
                     raise ChildProcessError(f"exit status {process.returncode}")

@@ -1,6 +1,7 @@
 """Many clients send a mix of good, bad and abandoned requests to a server that this script starts on loopback.
 
 It fails on a 5xx, a hang, a wrong answer, growing memory, or a cache or connection that is still held at the end.
+With --load it measures what single heavy requests cost the others, and fails if a stream stalls for over a second.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.command import cleaning_up, positive
+from benchmarks.load_cases import run_load_cases
 from benchmarks.servers import HOST, foredraft_server
 from tests.support.checkpoints import write_checkpoint
 
@@ -219,21 +221,31 @@ def _soak(port: int, requests: int, clients: int) -> list[str]:
     return list(dict.fromkeys(soak.faults))
 
 
+def _flags(model: str | None, folder: Path) -> list[object]:
+    if model is not None:
+        return ["--model", model]
+    sizes = {"max_position_embeddings": 1024, "num_key_value_heads": 4}
+    target, draft = (write_checkpoint(folder / str(noise), perturb=noise, **sizes) for noise in (0, 0.1))
+    # So little cache memory that requests have to wait for it.
+    return ["--model", target, "--draft", draft, "--draft", "lookup", "--cache-bytes", "12MB", "--threads", 1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--model", help="a model with a chat template (default: a tiny random one, with a draft)")
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--clients", type=positive, default=32)
+    parser.add_argument(
+        "--load", nargs="?", const="", metavar="TEXT", help="run the load cases instead, or those with TEXT in their name"
+    )
     options = parser.parse_args()
     with cleaning_up(), tempfile.TemporaryDirectory() as folder:
-        flags = ["--model", options.model]
-        if options.model is None:
-            sizes = {"max_position_embeddings": 1024, "num_key_value_heads": 4}
-            target, draft = (write_checkpoint(Path(folder, str(noise)), perturb=noise, **sizes) for noise in (0, 0.1))
-            # So little cache memory that requests have to wait for it.
-            flags = ["--model", target, "--draft", draft, "--draft", "lookup", "--cache-bytes", "12MB", "--threads", 1]
-        with foredraft_server(*flags, "--max-queue", max(256, 8 * options.clients)) as port:
-            faults = _soak(port, options.requests, options.clients)
+        if options.load is not None:
+            faults = run_load_cases(Path(folder), options.load)
+        else:
+            flags = [*_flags(options.model, Path(folder)), "--max-queue", max(256, 8 * options.clients)]
+            with foredraft_server(*flags) as port:
+                faults = _soak(port, options.requests, options.clients)
     if faults:
         sys.exit("\n".join([f"Failed, with {len(faults)} faults:", *faults[:20]]))
     print("Passed.")

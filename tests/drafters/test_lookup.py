@@ -1,51 +1,47 @@
 """Guessing from the text itself, and from a prediction."""
 
-import sys
+import math
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.drafters.automaton import SuffixAutomaton
+from foredraft.drafters import LookupSource
+from foredraft.drafters.source import Guess
 from tests.support.scripted import Rig, ids, random_text, reciting
+from tests.support.work import lines_run
 
-texts = st.lists(st.integers(0, 2), max_size=30)
+TOKENS = [0, 0xD800, 262_143]  # as characters, the second is a surrogate and the third takes four bytes
 
 
-def longest_continued(text, query):
-    """The length of the longest ending of `query` that something follows in `text`, and the tokens that do."""
+@dataclass(eq=False)
+class Text:
+    tokens: list
+
+
+def brute_force(text, query):
+    """What last followed the longest ending of `query` in `text`. Alternatives come from its last 32 places."""
     for length in range(len(query), 0, -1):
-        if following := {text[end] for end in range(length, len(text)) if text[end - length : end] == query[-length:]}:
-            return length, following
-    return 0, set()
+        if following := [text[end] for end in range(length, len(text)) if text[end - length : end] == query[-length:]]:
+            return Guess(following[-1], (math.log(min(length, 64)), math.log(len(set(following[-32:])))))
+    return None
 
 
-def assert_agrees(automaton, match, text, query):
-    length, following = longest_continued(text, query)
-    assert match.length == length
-    if length:
-        token, alternatives = automaton.continuation(match)
-        assert token in following and alternatives == len(following)
-    else:
-        assert automaton.continuation(match) is None
-
-
-@settings(max_examples=200)
-@given(texts, st.lists(st.integers(0, 3), max_size=12))
-def test_the_automaton_agrees_with_brute_force(text, branch):
-    automaton = SuffixAutomaton()
-    for end, token in enumerate(text, 1):
-        automaton.extend([token])
-        assert_agrees(automaton, automaton.ending(), text[:end], text[:end])
-    match = automaton.ending()
-    for end, token in enumerate(branch, 1):
-        match = automaton.follow(match, token)
-        assert_agrees(automaton, match, text, text + branch[:end])
-
-
-def test_the_latest_continuation_wins():
-    automaton = SuffixAutomaton([1, 2, 9, 1, 3, 8, 1, 2, 7, 1])
-    assert automaton.continuation(automaton.ending()) == (2, 2)
+@settings(max_examples=100)
+@given(
+    st.lists(st.sampled_from(TOKENS), min_size=1, max_size=30),
+    st.sampled_from([0, 40]),
+    st.lists(st.sampled_from([*TOKENS, 7]), max_size=12),
+)
+def test_lookup_agrees_with_brute_force(tokens, repeats, branch):
+    source, text = LookupSource(), Text(tokens[:2] * repeats)
+    source.open(text)
+    for token in tokens:
+        text.tokens.append(token)
+        assert source.hint(text, ()) == brute_force(text.tokens, text.tokens)
+    for end in range(1, len(branch) + 1):
+        assert source.hint(text, tuple(branch[:end])) == brute_force(text.tokens, text.tokens + branch[:end])
 
 
 def fibonacci_word(length):
@@ -53,23 +49,6 @@ def fibonacci_word(length):
     while len(word) < length:
         shorter, word = word, word + shorter
     return word[:length]
-
-
-def lines_run(work):
-    lines = 0
-
-    def trace(frame, event, argument):
-        nonlocal lines
-        lines += event == "line"
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(previous)
-    return lines
 
 
 @pytest.mark.parametrize(
@@ -83,14 +62,9 @@ def lines_run(work):
     ],
     ids=["one token", "a short period", "long runs", "fibonacci", "random"],
 )
-def test_work_per_token_does_not_grow_with_the_text(make_text):
-    def work(length):
-        automaton = SuffixAutomaton()
-        for token in make_text(length):
-            automaton.extend([token])
-            automaton.continuation(automaton.follow(automaton.ending(), -1))
-
-    assert lines_run(lambda: work(2400)) < 1.3 * 6 * lines_run(lambda: work(400))
+def test_a_guess_takes_a_bounded_number_of_searches_however_long_the_text(make_text):
+    source, text = LookupSource(), Text(make_text(100_000))
+    assert lines_run(lambda: (source.open(text), source.hint(text, ()))) < 500
 
 
 def test_lookup_continues_the_prompt_and_the_output():

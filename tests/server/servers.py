@@ -131,11 +131,19 @@ class Command(Endpoint):
 
 @contextmanager
 def serving(llm, **settings):
-    """A server in this process. Its `stop` does what a signal does, and `stopped` is set once it has ended."""
+    """A server in this process. Its `stop` does what a signal does, and `stopped` is set once it has ended.
+
+    `skip` moves its event loop's clock on, and returns when the timers that fell due have run.
+    """
     server = Server(
         llm._session, Settings(**{"names": ("tiny",), "max_queue": 256, "drain_seconds": PATIENCE, **settings})
     )
     loop, stopped = asyncio.new_event_loop(), threading.Event()
+
+    def skip(seconds):
+        earlier = loop.time
+        loop.time = lambda: earlier() + seconds
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(1e-6), loop).result(PATIENCE)
 
     def run():
         loop.run_until_complete(server.serve_on(listener))
@@ -144,6 +152,7 @@ def serving(llm, **settings):
     with bind(HOST, 0) as listener, closing(loop):
         endpoint = Endpoint(listener.getsockname()[1])
         endpoint.stop, endpoint.stopped = lambda: loop.call_soon_threadsafe(server.stop), stopped
+        endpoint.skip, endpoint.connections = skip, server.server_state.connections
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         eventually(lambda: server.started)

@@ -7,7 +7,6 @@ import pytest
 from openai.types import Completion
 
 from foredraft import LLM
-from foredraft.drafters.automaton import SuffixAutomaton
 from tests.server.servers import CHAT, COMPLETIONS, HELLO, serving, strict_json
 from tests.support.scripted import Rig, babbling
 from tests.text import builders
@@ -101,7 +100,6 @@ def test_the_choices_of_a_request_share_what_is_slow_to_prepare():
     with (
         serving(llm) as server,
         mock.patch.object(llm._session._grammars, "compile", wraps=llm._session._grammars.compile) as compiled,
-        mock.patch("foredraft.drafters.lookup.SuffixAutomaton", wraps=SuffixAutomaton) as indexed,
     ):
         assert len(strict_json(server.fetch(COMPLETIONS, fields).text)["choices"]) == 6
-    assert (compiled.call_count, indexed.call_count) == (1, 2)
+    assert compiled.call_count == 1

@@ -1,6 +1,8 @@
 """`foredraft serve`."""
 
+import os
 import signal
+import sys
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -9,9 +11,13 @@ import typer
 from foredraft import machine
 from foredraft.cli.flags import ModelFlags
 from foredraft.cli.process import INTERRUPTED
+from foredraft.cli.terminal import report_error
 from foredraft.errors import ForedraftError, how_to_install
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+_SWITCH_SECONDS = 0.0002
+"""How long a thread waits for the GIL before it asks for it. The engine lets go of it dozens of times a step, so at
+Python's 5 ms one request that is being prepared would slow every stream."""
 
 
 def _option(metavar: str | None, help: str, *names: str, **settings: Any) -> Any:
@@ -50,19 +56,24 @@ def serve(
         raise typer.BadParameter("give printable ASCII with no spaces", param_hint="'--api-key'")
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ForedraftError(f"serve needs {missing[0]}; {how_to_install('serve')}")
-    from foredraft.server import Server, Settings, bind
+    from foredraft.server import Server, Settings, bind, is_loopback
 
-    settings = Settings(
-        names=tuple(dict.fromkeys(filter(None, served_model_name or []))) or (model.model,),
-        max_queue=max_queue,
-        drain_seconds=drain_seconds,
-        api_key=api_key,
-        cors_origins=tuple(origin.rstrip("/") for origin in cors_origin or []),
-        log_prompts=log_prompts,
-    )
     # Loading can mean a long download, so a port that is taken is reported first.
     with bind(host, port) as listener, model.load() as session:
+        settings = Settings(
+            names=tuple(dict.fromkeys(filter(None, served_model_name or []))) or (model.model,),
+            max_queue=max_queue,
+            drain_seconds=drain_seconds,
+            api_key=api_key,
+            cors_origins=tuple(origin.rstrip("/") for origin in cors_origin or []),
+            loopback=is_loopback(listener.getsockname()[0]),
+            log_prompts=log_prompts,
+        )
+        sys.setswitchinterval(_SWITCH_SECONDS)
         server = Server(session, settings)
         server.run_on(listener)
+        if server.stuck:
+            report_error("the engine was stuck in a step, so the server is exiting without it")
+            os._exit(1)
     if server.signal == signal.SIGINT:
         raise typer.Exit(INTERRUPTED)

@@ -21,6 +21,8 @@ class Engine:
         self.scheduler = scheduler
         self.target = target.model
         self.drafter = drafter
+        self.passes = 0
+        """How many the target has finished."""
         self._costs = target.costs
         self._clock = target.clock
 
@@ -68,6 +70,7 @@ class Engine:
         pass_start = self._clock()
         all_logits = self.target.forward([feed for _, _, feed in work])
         self._costs.observe(sum(feed.rows for _, _, feed in work), context, self._clock() - pass_start)
+        self.passes += 1
 
         new_tokens: dict[Generation, Sequence[int]] = {}
         for (request, draft, feed), logits in zip(work, all_logits, strict=True):

@@ -2,44 +2,69 @@
 
 from __future__ import annotations
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from hashlib import sha256
+from weakref import WeakKeyDictionary
 
 from foredraft.core import Cache, Model
 
 _MAX_ENTRIES = 128
+_BLOCK = 128
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the start that two texts have in common."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+class HashedText:
+    """A growing text with a hash of its first block, of its first two, and so on.
+
+    Two texts find where they part by bisecting their hashes, so a text is read once however often it is compared.
+    """
+
+    def __init__(self) -> None:
+        self._tokens = array("i")
+        self._hashes = [b""]
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def grow_to(self, tokens: Sequence[int]) -> HashedText:
+        """Add whatever `tokens` has beyond this text, which it must agree with."""
+        self._tokens.fromlist(list(tokens[len(self) :]))
+        for index in range(len(self._hashes) - 1, len(self) // _BLOCK):
+            self._hashes.append(sha256(self._hashes[-1] + self._block(index).tobytes()).digest())
+        return self
+
+    def shared_with(self, other: HashedText) -> int:
+        """The length of the start that the two have in common."""
+        ours, theirs = self._hashes, other._hashes
+        whole = bisect_left(range(1, min(len(ours), len(theirs))), True, key=lambda n: ours[n] != theirs[n])
+        pairs = zip(self._block(whole), other._block(whole), strict=False)
+        differences = (index for index, (a, b) in enumerate(pairs, whole * _BLOCK) if a != b)
+        return next(differences, min(len(self), len(other)))
+
+    def _block(self, index: int) -> array[int]:
+        return self._tokens[index * _BLOCK : (index + 1) * _BLOCK]
 
 
 @dataclass(eq=False)
 class _Entry:
     model: Model
-    tokens: NDArray[Any]
+    text: HashedText
+    """It may go on past the rows that the cache holds."""
     cache: Cache
     generated: float
     bytes: int
 
-    def shared_with(self, tokens: NDArray[Any]) -> int:
-        length = min(len(self.tokens), len(tokens))
-        differences = np.flatnonzero(self.tokens[:length] != tokens[:length])
-        return int(differences[0]) if len(differences) else length
-
 
 class PrefixCache:
-    """One store for the target and its drafts, least recently used first."""
+    """The caches of finished sequences, of the target and its drafts alike. The least recently used goes first."""
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        self._texts: WeakKeyDictionary[Cache, HashedText] = WeakKeyDictionary()
+        """The text of each cache that is in use, as far as it has been seen."""
 
     @property
     def bytes(self) -> int:
@@ -51,10 +76,11 @@ class PrefixCache:
 
         `running` lists caches that are in use, each with the text whose start it holds.
         """
-        matches = self._matches(model, tokens)
+        text = HashedText().grow_to(tokens)
+        matches = self._matches(model, text)
         offers = [(shared, entry.cache) for shared, entry in matches]
-        for text, other in running:
-            offers.append((shared := shared_length(text, tokens), other))
+        for other_tokens, other in running:
+            offers.append((shared := text.shared_with(self._text_of(other).grow_to(other_tokens)), other))
             if shared > other.length:  # the caller may come back for it, once it has been read
                 other.mark(shared)
         lengths = [other.resumable(min(shared, other.length)) for shared, other in offers]
@@ -69,22 +95,29 @@ class PrefixCache:
         # Later prompts are likeliest to part from this one where it parts from earlier ones, or at its end.
         cache.mark(max((shared for shared, _ in offers), default=0))
         cache.mark(len(tokens))
+        self._texts[cache] = text
         return cache
 
-    def generated_on(self, model: Model, tokens: Sequence[int]) -> float:
-        """The tokens that earlier requests generated on this text, scaled by how much of it they share."""
-        length, entry = max(self._matches(model, tokens), key=lambda match: match[0], default=(0, None))
-        return entry.generated * length / max(len(entry.tokens), len(tokens)) if entry and length else 0.0
+    def shared_by(self, first: Cache, second: Cache) -> int:
+        """The tokens that two open caches' texts have in common, whether or not they have been read."""
+        return self._text_of(first).shared_with(self._text_of(second))
+
+    def generated_on(self, model: Model, cache: Cache) -> float:
+        """The tokens that earlier requests generated on an open cache's text, scaled by how much of it they share."""
+        text = self._text_of(cache)
+        length, entry = max(self._matches(model, text), key=lambda match: match[0], default=(0, None))
+        return entry.generated * length / max(entry.cache.length, len(text)) if entry and length else 0.0
 
     def keep(self, model: Model, tokens: Sequence[int], cache: Cache, generated: float = 0.0) -> None:
         """Take over a cache whose committed rows are the start of `tokens`."""
         with closing(cache):  # the fork leaves tentative rows and spare room behind
-            length = cache.length
-            new = _Entry(model, np.asarray(tokens[:length]), cache.fork(length), generated, model.cache_bytes(length))
-        for shared, entry in self._matches(model, new.tokens):
-            if shared == len(entry.tokens) == new.cache.resumable(shared):
+            length, text = cache.length, self._text_of(cache).grow_to(tokens)
+            new = _Entry(model, text, cache.fork(length), generated, model.cache_bytes(length))
+        for shared, entry in self._matches(model, text):
+            shared = min(shared, new.cache.length)
+            if shared == entry.cache.length == new.cache.resumable(shared):
                 self._drop(entry)
-            elif shared == len(new.tokens) == entry.cache.resumable(shared):
+            elif shared == new.cache.length == entry.cache.resumable(shared):
                 new.cache.close()
                 return
         self._entries.append(new)
@@ -93,10 +126,13 @@ class PrefixCache:
         while self._entries and (len(self._entries) > _MAX_ENTRIES or self.bytes > budget):
             self._drop(self._entries[0])
 
-    def _matches(self, model: Model, tokens: ArrayLike) -> list[tuple[int, _Entry]]:
+    def _text_of(self, cache: Cache) -> HashedText:
+        return self._texts.setdefault(cache, HashedText())
+
+    def _matches(self, model: Model, text: HashedText) -> list[tuple[int, _Entry]]:
         """What each entry shares. Newest first, or a start that all share would keep the stalest entry alive."""
-        wanted = np.asarray(tokens)
-        return [(entry.shared_with(wanted), entry) for entry in reversed(self._entries) if entry.model is model]
+        entries = (entry for entry in reversed(self._entries) if entry.model is model)
+        return [(min(text.shared_with(entry.text), entry.cache.length), entry) for entry in entries]
 
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)

@@ -70,7 +70,7 @@ class Request:
 
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: list[int],
         options: RequestOptions,
         choice: int,
         tokenizer: Tokenizer,
@@ -79,7 +79,8 @@ class Request:
     ) -> None:
         """`choice` tells apart several replies with one seed."""
         params = self._params = options.sampling
-        self.tokens = list(prompt)
+        self.tokens = self._prompt = prompt
+        """The text so far. The choices of a prompt share its list, so each has a copy only from start to end."""
         self.prompt_length = len(prompt)
         self.max_length = min(
             max_context, len(prompt) + (max_context if params.max_tokens is None else params.max_tokens)
@@ -157,7 +158,8 @@ class Request:
     def start(self, now: float) -> None:
         """Prepare to run: at first, and again after each preemption."""
         # Penalties take memory by the vocabulary, which a request that is only waiting should not hold.
-        prompt, output = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        prompt, output = self._prompt, self.tokens[self.prompt_length :]
+        self.tokens = prompt + output
         if self._grammar and self.matcher is None:  # it outlasts a preemption, as following a long text again is slow
             self.matcher = Matcher(self._grammar, self._stop_ids)
         self.pipeline = LogitsPipeline(self._params, prompt, self._stop_ids, self._vocab_size, self.matcher)
@@ -174,6 +176,8 @@ class Request:
         """Stop running, and hand the cache back."""
         cache, self.matcher = self.cache, None if self.done else self.matcher
         del self.cache, self.pipeline
+        if self.done:
+            self.tokens = self._prompt
         return cache
 
     def stop_drafting(self) -> None:

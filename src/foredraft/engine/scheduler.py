@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from foredraft.drafters import MAX_AUTO_ROWS, Drafter, TargetState
-from foredraft.engine.prefixes import shared_length
 from foredraft.engine.request import Request
 
 _MAX_RUNNING = 32
 _ADMISSION_ROOM = 256
 """Tokens that every running request must have room to grow by, before another joins them."""
+_SETUP_TOKENS = 100_000
+"""Starting a request takes time by the length of its text. Past this many tokens, the rest wait for the next step."""
 
 _WORTH_WAITING_FOR = 8
 """The fewest shared tokens for which a request waits for another's prefill, rather than reading them itself."""
@@ -39,9 +42,19 @@ class Occupancy:
     max_running: int = _MAX_RUNNING
 
 
+@dataclass(eq=False)
+class _Job:
+    """Requests that were submitted together, such as the choices of one call. Jobs share the batch evenly."""
+
+    number: int
+    waiting: deque[Request]
+
+
 class Scheduler:
-    """First come, first served. When memory runs short the newest request is preempted: it gives up its caches, and
-    later reads its text again, which changes nothing in its output.
+    """A free place in the batch goes to the job that has the fewest, and then to the oldest.
+
+    The job with the most places gives one up when memory runs short, or when another job has none. The request that
+    is preempted goes on later from its text, which changes nothing in its output.
 
     A prefix that several prompts share is read once: the later requests wait for the first, and then fork its cache.
     """
@@ -51,11 +64,14 @@ class Scheduler:
     ) -> None:
         """`chunk` is the rows of prompt that a pass reads when it holds no stream up. 0 is about a second's worth."""
         self._chunk = chunk
-        self.waiting: deque[Request] = deque()
-        """Any thread may append."""
         self.running: list[Request] = []
         self.cancellations = False
         """Set by whoever cancels a request, so that a long queue is searched only when there is cause."""
+        self._queue: list[_Job] = []
+        """The jobs that have requests waiting. Any thread may append."""
+        self._job_numbers = count()
+        self._jobs: dict[Request, _Job] = {}
+        """The job of each running request."""
         self._leaders: dict[Request, tuple[Request, int]] = {}
         """For each follower, the older request that it waits for, and the tokens that the two share."""
         self._target = target.model
@@ -66,21 +82,39 @@ class Scheduler:
         self._budget = budget
         self._prefix_budget = prefix_budget
 
+    @property
+    def waiting(self) -> list[Request]:
+        return [request for job in list(self._queue) for request in list(job.waiting)]
+
+    @property
+    def idle(self) -> bool:
+        return not (self._queue or self.running)
+
     def occupancy(self) -> Occupancy:
         """Safe from any thread, even during a step."""
         running = list(self.running)
-        waiting = sum(not request.done and request not in running for request in list(self.waiting))
+        waiting = sum(not request.done and request not in running for request in self.waiting)
         return Occupancy(len(running), waiting, self._bytes(running), self._prefixes.bytes, self._budget)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue requests as one job. Safe from any thread, even during a step."""
+        if requests:
+            self._queue.append(_Job(next(self._job_numbers), deque(requests)))
 
     def schedule(self) -> dict[Request, int]:
         """The requests of the next pass, each with the number of its pending tokens to read."""
         while len(self.running) > 1 and self._bytes(self.running) > self._budget:
-            self.suspend(self.running[-1])
+            self.suspend(self._first_to_give_way())
+        allowance = _SETUP_TOKENS
         for request in [request for request in self.running if self._wait_is_over(request)]:
-            self._catch_up(request)
-        while self.waiting and len(self.running) < _MAX_RUNNING and self._has_room_for(self.waiting[0]):
-            self._admit(self.waiting[0])
-            self.waiting.popleft()  # only now, so that an interrupted admission loses no request
+            if allowance > 0:
+                allowance -= _setup_tokens(request)
+                self._catch_up(request)
+        allowance = _SETUP_TOKENS
+        while allowance > 0 and (job := self._make_room()):
+            allowance -= _setup_tokens(job.waiting[0])
+            self._admit(job.waiting[0], job)
+            job.waiting.popleft()  # only now, so that an interrupted admission loses no request
         if self._bytes(self.running) > self._budget:  # the target alone always fits, so it is the drafts that give way
             self._drafter.close(self.running[0], keep=False)
             self.running[0].stop_drafting()
@@ -96,42 +130,81 @@ class Scheduler:
         """Free what finished, failed and cancelled requests hold."""
         if self.cancellations:
             self.cancellations = False
-            for request in [request for request in list(self.waiting) if request.done]:
-                self.waiting.remove(request)
+            for job in list(self._queue):
+                job.waiting = deque(request for request in job.waiting if not request.done)
+        for job in [job for job in self._queue if not job.waiting]:
+            self._queue.remove(job)
         for request in [request for request in self.running if request.done]:
             self.release(request, keep=request.use_cache)
             self._shrink_prefixes()
+        if self.idle:
+            self._shrink_prefixes()
 
-    def suspend(self, request: Request) -> None:
-        """Preempt a request: drop its caches, and put it at the head of the queue."""
-        if request not in self.waiting:
-            self.waiting.appendleft(request)
-        self.release(request, keep=False)
+    def suspend(self, request: Request, *, keep: bool = False) -> None:
+        """Preempt a request: take it out of the batch, and put it at the head of its job's queue."""
+        job = self._jobs[request]
+        if job not in self._queue:
+            self._queue.append(job)
+        if request not in job.waiting:
+            job.waiting.appendleft(request)
+        self.release(request, keep=keep)
 
     def release(self, request: Request, *, keep: bool) -> None:
         """Take a request out of the batch. With `keep`, its caches go to the prefix cache."""
         self.running.remove(request)
+        del self._jobs[request]
         self._leaders.pop(request, None)
         self._drafter.close(request, keep=keep)
+        tokens, generated = request.tokens, request.inherited + request.generated
         cache = request.detach()
         if keep:
-            self._prefixes.keep(self._target, request.tokens, cache, request.inherited + request.generated)
+            self._prefixes.keep(self._target, tokens, cache, generated)
         else:
             cache.close()
 
     def forget_prefixes(self) -> None:
         self._prefixes.shrink(-1)
 
-    def _has_room_for(self, request: Request) -> bool:
-        alone = not self.running or request.done
-        return alone or self._bytes([*self.running, request], _ADMISSION_ROOM) <= self._budget
+    def _make_room(self) -> _Job | None:
+        """The job whose next request can start now, if there is one. That may preempt a request of another job."""
+        jobs, places = [job for job in self._queue if job.waiting], self._places()
+        if not jobs or len(places) == _MAX_RUNNING:
+            return None
+        jobs.sort(key=lambda job: (places[job], job.number))
+        if not self.running:
+            return jobs[0]
+        free, victim = self._budget - self._bytes(self.running, _ADMISSION_ROOM), self._first_to_give_way()
+        # Later jobs may pass one that waits for memory, as long as it will still fit once the earlier ones have gone.
+        first = jobs[0]
+        passers = [request for request in self.running if self._jobs[request].number > first.number]
+        spare = self._budget - self._bytes([first.waiting[0], *passers], _ADMISSION_ROOM)
+        for job in jobs:
+            needed = self._bytes([job.waiting[0]], _ADMISSION_ROOM)
+            if job is not first and (job.number < first.number or needed > spare):
+                continue
+            if job.waiting[0].done or (needed <= free and len(self.running) < _MAX_RUNNING):
+                return job
+            owed = not places[job] and places[self._jobs[victim]] > 1
+            if owed and needed <= free + self._bytes([victim], _ADMISSION_ROOM):
+                self.suspend(victim, keep=victim.use_cache)
+                return job
+        return None
 
-    def _admit(self, request: Request) -> None:
+    def _places(self) -> Counter[_Job]:
+        return Counter(self._jobs[request] for request in self.running)
+
+    def _first_to_give_way(self) -> Request:
+        """The newest request of the job that has the most places."""
+        places = self._places()
+        return max(reversed(self.running), key=lambda request: places[self._jobs[request]])
+
+    def _admit(self, request: Request, job: _Job) -> None:
         if request.done:
             return
         with request.failing_alone():
             request.start(self._clock())
             self._open_cache(request)
+            self._jobs[request] = job
             self.running.append(request)
             self._follow_or_begin(request)
 
@@ -143,22 +216,24 @@ class Scheduler:
             self._follow_or_begin(follower)
 
     def _open_cache(self, request: Request) -> None:
-        reusable = request.reusable
         running = [(other.tokens, other.cache) for other in self.running if other is not request and other.use_cache]
-        inherited = self._prefixes.generated_on(self._target, reusable)
-        request.attach(self._prefixes.open(self._target, reusable, running), inherited)
+        cache = self._prefixes.open(self._target, request.reusable, running)
+        request.attach(cache, self._prefixes.generated_on(self._target, cache))
 
     def _follow_or_begin(self, request: Request) -> None:
-        older = [other for other in self.running[: self.running.index(request)] if other.use_cache]
-        reusable = request.reusable
-        offers = [(other, shared_length(other.tokens, reusable)) for other in older if other.prefilling]
-        unread = [(other, shared) for other, shared in offers if other.cache.length < shared]
+        older = [other for other in self.running[: self.running.index(request)] if other.use_cache and other.prefilling]
+        offers = [(other, self._prefixes.shared_by(other.cache, request.cache)) for other in older]
+        unread = [(other, shared) for other, shared in offers if self._reads_from(other) < shared]
         leader, shared = max(unread, key=lambda offer: offer[1], default=(None, 0))
         if leader and shared >= request.cache.length + _WORTH_WAITING_FOR:
             self._leaders[request] = leader, shared
         else:
             self._leaders.pop(request, None)
             self._drafter.open(request)
+
+    def _reads_from(self, request: Request) -> int:
+        """Where a request will go on reading. A follower skips all that it shares with its leader."""
+        return self._leaders[request][1] if request in self._leaders else request.cache.length
 
     def _wait_is_over(self, request: Request) -> bool:
         if request not in self._leaders:
@@ -176,7 +251,9 @@ class Scheduler:
         return total
 
     def _shrink_prefixes(self) -> None:
-        self._prefixes.shrink(min(self._prefix_budget, self._budget - self._bytes(self.running)))
+        free = self._budget - self._bytes(self.running)
+        # A request that is waiting may be about to need a prefix which is too large to keep for its own sake.
+        self._prefixes.shrink(free if self._leaders or self._queue else min(free, self._prefix_budget))
 
     def _chunk_rows(self, prefilling: list[Request], decoding: list[Request]) -> int:
         if self._chunk and not decoding and not any(request.scores_prompt for request in prefilling):
@@ -184,13 +261,17 @@ class Scheduler:
         if not self._costs.known:
             return _FIRST_CHUNK
         rows = range(_SMALLEST_CHUNK, _LARGEST_CHUNK + 1, 4)
-        context = sum(request.cache.length for request in [prefilling[0], *decoding])
+        context = max(each.cache.length for each in prefilling) + sum(each.cache.length for each in decoding)
         limit = _CHUNK_SECONDS
         if decoding:
             limit = max(_PAUSE_SECONDS, _PAUSE_STEPS * float(self._costs.seconds(len(decoding), context)))
-        seconds = self._costs.seconds([len(decoding) + count for count in rows], context)
+        seconds = self._costs.seconds([len(decoding) + chunk for chunk in rows], context)
         fitting = rows[max(int((seconds <= limit).sum()) - 1, 0)]
         return min(fitting, _LARGEST_SCORED_CHUNK) if any(request.scores_prompt for request in prefilling) else fitting
+
+
+def _setup_tokens(request: Request) -> int:
+    return len(request.tokens) + len(request.prediction)
 
 
 def _dealt(rows: int, prefilling: list[Request]) -> dict[Request, int]:

@@ -108,8 +108,9 @@ class Session:
         return [Request(ids, options, n, self.tokenizer, self.vocab_size, self.max_context) for n in range(count)]
 
     def submit(self, requests: Sequence[Request]) -> None:
+        """Queue the requests as one job. However many they are, they leave room in the batch for other jobs."""
         with self._lock:
-            self.engine.scheduler.waiting.extend(requests)
+            self.engine.scheduler.submit(requests)
 
     def step(self) -> bool:
         """Run one step of the engine if it has any request, and say whether it had."""
@@ -178,7 +179,7 @@ class Session:
 
     def _idle(self) -> bool:
         engine = self._engine
-        return not (engine and (engine.scheduler.waiting or engine.scheduler.running))
+        return engine is None or engine.scheduler.idle
 
     def _refuse_reentry(self) -> None:
         if self._inside == threading.get_ident():

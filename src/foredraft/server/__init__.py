@@ -1,6 +1,6 @@
 """An HTTP server that speaks OpenAI's API. It needs the `serve` extra."""
 
-from foredraft.server.process import Server, bind
+from foredraft.server.process import Server, bind, is_loopback
 from foredraft.server.settings import Settings
 
-__all__ = ["Server", "Settings", "bind"]
+__all__ = ["Server", "Settings", "bind", "is_loopback"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
 import time
@@ -17,12 +16,13 @@ from starlette.exceptions import HTTPException
 from foredraft.engine.session import Session
 from foredraft.errors import shown
 from foredraft.server import playground
-from foredraft.server.bodies import encode_json, read_body
+from foredraft.server.bodies import encode_json
 from foredraft.server.chat import chat_exchange
 from foredraft.server.completions import completion_exchange
 from foredraft.server.errors import ApiError
 from foredraft.server.exchange import Exchange, Json
 from foredraft.server.gate import Gate
+from foredraft.server.intake import Intake
 from foredraft.server.metrics import CONTENT_TYPE, Metrics
 from foredraft.server.replies import Reply
 from foredraft.server.schemas import ChatFields, CompletionFields, GenerationFields, parse
@@ -38,12 +38,12 @@ F = TypeVar("F", bound=GenerationFields)
 def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Settings) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other sites.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Gate, api_key=settings.api_key, metrics=metrics)
+    app.add_middleware(Gate, settings=settings, metrics=metrics)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
-    started = int(time.time())
+    started, intake = int(time.time()), Intake()
     prepare_chat = partial(chat_exchange, call_format=detect_format(session.tokenizer))
 
     def card(name: str) -> Json:
@@ -54,11 +54,11 @@ def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Set
         return facts | {"max_model_len": session.max_context}
 
     async def generate(request: Request, kind: type[F], prepare: Callable[[F, Session], Exchange]) -> Reply:
-        """Prepare a request's reply. Parsing, tokenising and compiling a grammar are slow, so they run in threads."""
-        fields = await asyncio.to_thread(parse, kind, await read_body(request))
-        fields.model = card(fields.model or settings.names[0])["id"]
-        worker.check_room(fields.choice_count)
-        exchange = await asyncio.to_thread(prepare, fields, session)
+        async with intake.turn(request) as body:
+            fields = await intake.in_thread(partial(parse, kind, body))
+            fields.model = card(fields.model or settings.names[0])["id"]
+            worker.check_room(fields.choice_count)
+            exchange = await intake.in_thread(partial(prepare, fields, session))
         if settings.log_prompts:
             given = fields.model_dump(include={"messages", "prompts"}, exclude_defaults=True)
             logger.info("%s: %s", exchange.id, json.dumps(given, ensure_ascii=False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
@@ -16,7 +17,7 @@ MAX_BRACKETS = 250_000
 """No other thread runs while JSON is parsed, and millions of empty arrays would stall every stream for a second."""
 
 
-async def read_body(request: Request) -> bytes:
+async def body_chunks(request: Request) -> AsyncIterator[bytes]:
     # A page on any site can post a form to this port. A browser asks for permission only before it posts JSON.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and media_type != "application/json":
@@ -24,14 +25,15 @@ async def read_body(request: Request) -> bytes:
     too_large = ApiError(f"the body is over {MAX_BODY_BYTES // 2**20} MiB; send less", 413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    body = bytearray()
+    size = brackets = 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        size += len(chunk)
+        brackets += chunk.count(b"[") + chunk.count(b"{")
+        if size > MAX_BODY_BYTES:
             raise too_large
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise ApiError(f"the body has over {MAX_BRACKETS} opening brackets; send less", 413, code=too_large.code)
-    return bytes(body)
+        if brackets > MAX_BRACKETS:
+            raise ApiError(f"the body has over {MAX_BRACKETS} opening brackets; send less", 413, code=too_large.code)
+        yield chunk
 
 
 def parse_json(text: bytes | str) -> Any:

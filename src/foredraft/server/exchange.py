@@ -10,10 +10,12 @@ from typing import Any, Protocol, TypeAlias
 
 from foredraft.engine.request import Request
 from foredraft.results import Delta, Result
-from foredraft.server.schemas import GenerationFields
+from foredraft.server.errors import ApiError
+from foredraft.server.schemas import CompletionFields, GenerationFields
 
 Json: TypeAlias = dict[str, Any]
 
+MAX_ECHOED = 2**21
 _LOWEST_LOGPROB = -9999.0
 """JSON has no minus infinity. This is the stand-in that clients of OpenAI's API know."""
 
@@ -44,6 +46,13 @@ class Exchange:
     def __post_init__(self) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
+        self.echoed = 0
+        """The prompt tokens that the answer repeats, with their alternatives. They are slow to write, and large."""
+        if isinstance(fields := self.fields, CompletionFields) and fields.echo:
+            self.echoed = sum(choice.prompt_length for choice in self.choices) * (1 + (fields.logprobs or 0))
+        if self.echoed > MAX_ECHOED:
+            remedy = f"keep it to {MAX_ECHOED} with fewer prompts, choices or logprobs"
+            raise ApiError(f"echo would list {self.echoed} tokens and alternatives; {remedy}", param="echo")
 
     def answer(self, choices: list[Json], **more: Any) -> Json:
         head = {"id": self.id, "object": self.object, "created": self._created, "model": self.fields.model}

@@ -1,30 +1,37 @@
-"""Middleware that checks the API key, and turns every error into a response."""
+"""Middleware that checks the API key or the origin, and turns every error into a response."""
 
 from __future__ import annotations
 
 import hashlib
 import hmac
 import logging
+import re
 from email.utils import formatdate
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from foredraft.errors import shown
 from foredraft.server.bodies import encode_json
 from foredraft.server.errors import ApiError, api_error
 from foredraft.server.metrics import Metrics
 from foredraft.server.replies import DISCONNECTED
+from foredraft.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/", "/health")
+_LOCAL_ORIGIN = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!https?:)[a-z][\w+.-]*://.*")
+"""A page that this machine serves, or an app or browser extension, which has a scheme of its own."""
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
-        self._key_digest = None if api_key is None else _digest(api_key.encode())
+        self._key_digest = None if settings.api_key is None else _digest(settings.api_key.encode())
+        self._checks_origin = settings.loopback and settings.api_key is None and "*" not in settings.cors_origins
+        self._cors_origins = settings.cors_origins
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,6 +43,7 @@ class Gate:
 
         try:
             self._check_key(scope)
+            self._check_origin(scope)
             await self._app(scope, receive, counted)
         except ClientDisconnect:
             pass
@@ -55,6 +63,15 @@ class Gate:
         if not (hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == b"bearer"):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
             raise ApiError(message, 401, code="invalid_api_key")
+
+    def _check_origin(self, scope: Scope) -> None:
+        """A site can point its own name at 127.0.0.1 (DNS rebinding), so an Origin that matches Host proves nothing."""
+        if not self._checks_origin or (header := dict(scope["headers"]).get(b"origin")) is None:
+            return
+        origin = header.decode("latin-1")
+        if origin not in self._cors_origins and not _LOCAL_ORIGIN.fullmatch(origin.lower()):
+            message = f"pages from {shown(origin)} may not use this server; allow them with --cors-origin"
+            raise ApiError(message, 403, code="origin_not_allowed")
 
 
 def _digest(key: bytes) -> bytes:

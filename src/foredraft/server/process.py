@@ -16,6 +16,7 @@ import uvicorn
 from foredraft.engine.session import Session
 from foredraft.errors import ForedraftError, shown
 from foredraft.server.app import create_app
+from foredraft.server.connections import Connection
 from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
 from foredraft.server.settings import Settings
@@ -46,9 +47,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a numeric address."""
+    return ipaddress.ip_address(host).is_loopback
+
+
 def exposure_warning(host: str, settings: Settings) -> str | None:
     """A warning if other machines can reach the numeric address `host` and no API key is set."""
-    if settings.api_key is not None or ipaddress.ip_address(host).is_loopback:
+    if settings.api_key is not None or is_loopback(host):
         return None
     return f"{host} can be reached from other machines, and anyone there may use the model; set --api-key"
 
@@ -65,6 +71,7 @@ class Server(uvicorn.Server):
         self._stopping = asyncio.Event()
         config = uvicorn.Config(
             create_app(session, self._worker, metrics, settings),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -75,6 +82,11 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
         super().__init__(config)
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the server stopped with the engine in a step that did not end, so that closing it would hang."""
+        return self._worker.stuck
 
     def run_on(self, listener: socket.socket) -> None:
         """Serve until `stop` is called, as SIGTERM and Ctrl-C do."""

@@ -27,6 +27,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 _KEEP_ALIVE = b": keep-alive\n\n"
+_MOST_TAKEN = 128
+"""A backlog of deltas is written this many at a time, with a turn for the other streams in between."""
 
 
 class Reply(Response):
@@ -61,8 +63,10 @@ class Reply(Response):
             finished.update(self._take())
 
         def body() -> bytes:
-            choices = [{"index": at} | writer.whole(finished[at]) for at, writer in enumerate(exchange.writers)]
-            return encode_json(exchange.answer(choices, usage=exchange.usage()))
+            # A choice at a time, as no other thread runs while JSON is encoded.
+            choices = [encode_json({"index": at} | each.whole(finished[at])) for at, each in enumerate(exchange.writers)]
+            head, _, tail = encode_json(exchange.answer([], usage=exchange.usage())).partition(b'"choices":[')
+            return b'%b"choices":[%b]%b' % (head, b",".join(choices), tail[1:])
 
         return Response(await asyncio.to_thread(body), media_type="application/json")
 
@@ -85,12 +89,18 @@ class Reply(Response):
             alarm = loop.call_at(deadline, self._job.changed.set)
             await self._job.changed.wait()
             alarm.cancel()
-            events = b"".join(self._chunks(at, exchange.writers[at].chunks(deltas)) for at, deltas in self._take())
+            output = self._take()
+            events = await asyncio.to_thread(self._written, output) if exchange.echoed else self._written(output)
             if events or loop.time() >= deadline:
                 yield events or _KEEP_ALIVE
                 deadline = loop.time() + self._keep_alive_seconds
+            if self._job.changed.is_set():
+                await asyncio.sleep(0)
         if exchange.fields.stream_options.include_usage:
             yield _event(exchange.answer([], usage=exchange.usage()))
+
+    def _written(self, output: Iterable[tuple[int, list[Delta]]]) -> bytes:
+        return b"".join(self._chunks(at, self._exchange.writers[at].chunks(deltas)) for at, deltas in output)
 
     def _chunks(self, index: int, choices: Iterable[Json]) -> bytes:
         usage = {"usage": None} if self._exchange.fields.stream_options.include_usage else {}
@@ -103,11 +113,11 @@ class Reply(Response):
     def _take(self) -> list[tuple[int, list[Delta]]]:
         """The output that is new. An error is raised once everything before it has been taken."""
         job = self._job
-        output = [job.output.popleft() for _ in range(len(job.output))]
-        if not job.error:
-            job.changed.clear()
-        elif not output:
+        output = [job.output.popleft() for _ in range(min(len(job.output), _MOST_TAKEN))]
+        if job.error and not output:
             raise job.error.again()
+        if not (job.error or job.output):
+            job.changed.clear()
         self._exchange.results |= {index: deltas[-1].result for index, deltas in output if deltas[-1].result}
         return output
 

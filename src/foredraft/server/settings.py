@@ -14,6 +14,8 @@ class Settings:
     drain_seconds: float
     api_key: str | None = None
     cors_origins: tuple[str, ...] = ()
+    loopback: bool = True
+    """Whether it listens to this machine only."""
     log_prompts: bool = False
     keep_alive_seconds: float = 5.0
     """The longest that a stream stays silent."""

@@ -20,6 +20,7 @@ from foredraft.engine.session import Session
 from foredraft.results import Delta
 from foredraft.server.errors import ApiError, api_error, report_fault
 from foredraft.server.metrics import Metrics
+from foredraft.server.watchdog import Watchdog
 
 
 @dataclass(eq=False)
@@ -63,6 +64,9 @@ class Worker:
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: list[_Choice] = []
         self._refusal: ApiError | None = None
+        self._watchdog = Watchdog(session.engine.target.parameters, time.monotonic)
+        self.stuck = False
+        """Whether the thread had to be left behind, in a step that did not end."""
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -72,11 +76,14 @@ class Worker:
             yield
         finally:
             self._arrivals.put(None)
-            thread.join()
+            thread.join(max(self._watchdog.seconds_left, 1))
+            self.stuck = thread.is_alive()
 
     def check_health(self) -> None:
         if self._refusal:
             raise self._refusal.again()
+        if self._watchdog.seconds_left < 0:
+            raise ApiError("the engine has stopped making progress; restart the server", 503, code="stalled")
 
     def check_room(self, count: int) -> None:
         self.check_health()
@@ -107,9 +114,11 @@ class Worker:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             while self._take_arrivals():
+                self._watchdog.report(self._session.engine.passes, busy=True)
                 self._drop_cancelled()
                 if news := self._collect(self._step()):
                     loop.call_soon_threadsafe(_announce, news)
+                self._watchdog.report(self._session.engine.passes, busy=bool(self._running))
         except BaseException as error:  # or every request, now and later, would wait for ever
             report_fault(error)
             loop.call_soon_threadsafe(self.abandon, ApiError("the server has failed; restart it", 503, code="failed"))
@@ -133,10 +142,10 @@ class Worker:
         return True
 
     def _drop_cancelled(self) -> None:
-        for choice in list(self._running):
-            if choice.job.cancelled:
-                self._running.remove(choice)
-                self._session.cancel([choice.request])
+        if dropped := {choice for choice in self._running if choice.job.cancelled}:
+            self._running = [choice for choice in self._running if choice not in dropped]
+            self._session.cancel([choice.request for choice in dropped])
+            for _ in dropped:
                 self._metrics.unfinished("abort")
 
     def _collect(self, fault: BaseException | None) -> dict[Job, ApiError | None]:
