@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from functools import reduce
 
 import pytest
@@ -134,3 +135,9 @@ def test_a_short_schema_that_would_take_for_ever_to_compile(rig):
     twice = [{"properties": {key: {"$ref": f"#/$defs/{n}", "type": "object"} for key in "ab"}} for n in range(40)]
     schema = {"$ref": "#/$defs/40", "$defs": {str(n): part | {"type": "object"} for n, part in enumerate([{}, *twice])}}
     assert "compiling it takes over" in refusal(rig, {"json_schema": schema})
+
+
+def test_unclosed_classes_after_a_lookahead_are_scanned_once(rig):
+    start = time.thread_time()
+    assert "cannot be enforced" in refusal(rig, {"json_schema": {"anyOf": [{"pattern": "^(?=a)" + "[" * 9990}] * 9}})
+    assert time.thread_time() - start < 2

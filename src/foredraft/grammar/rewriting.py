@@ -112,11 +112,12 @@ class _Rewriter:
 
     def _resolved(self, schema: Any) -> Schema:
         """The schema itself, or what it refers to if it is only a reference."""
-        while isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
+        while isinstance(schema, dict) and "$ref" in schema and all(k == "$ref" or k in _ANNOTATIONS for k in schema):
             self._spend(20)
             schema = self._targets.get(schema["$ref"])
         if not isinstance(schema, dict):
             raise _NotRewritableError
+        self._spend(len(schema))
         return schema
 
     def _define(self, schema: Any) -> Schema:
@@ -164,8 +165,8 @@ class _Rewriter:
                 raise _NotRewritableError
             named, others = schema.get("properties", {}), schema.get("additionalProperties", True)
             if keywords in ({"enum"}, {"const"}):
-                allowed = [name for name in self._values(names) if isinstance(name, str)]
-                kept = {name: value for name, value in named.items() if name in set(allowed)}
+                allowed = dict.fromkeys(name for name in self._values(names) if isinstance(name, str))
+                kept = {name: value for name, value in named.items() if name in allowed}
                 shared = others if isinstance(others, bool) else self._define(others)
                 schema["properties"] = kept | {name: shared for name in allowed if name not in kept}
             elif keywords == {"pattern"} and not named:

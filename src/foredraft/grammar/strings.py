@@ -40,7 +40,8 @@ _NEGATIVE_LOOKAHEADS = {
     r"(?!^[-+.]*$)": r"[^-+.]",
 }
 """llguidance has no complement, so those in zod's e-mail address and pydantic's Decimal are written out."""
-_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+"""An escape, a character class or one character. An unclosed class takes the rest, so nothing is scanned twice."""
 
 
 def rewrite_string(schema: dict[str, Any]) -> None:
