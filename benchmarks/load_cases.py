@@ -27,13 +27,17 @@ _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _MEMORY_CAP = 6 * 10**9
 _LONGEST_STALL = 1.0
 _HANG_SECONDS = 120
-_LOOPS = "{% if messages[0].content == 'loop' %}" + "{% for i in range(99999) %}" * 3 + "{% endfor %}" * 3 + "{% endif %}"
+_LOOPS = (
+    "{% if messages[0].content == 'loop' %}" + "{% for i in range(99999) %}" * 3 + "{% endfor %}" * 3 + "{% endif %}"
+)
 
 
 def _write_model(folder: Path) -> Path:
     """A long context and next to no arithmetic, so that the time is the server's own."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
-    write_checkpoint(folder, chat_template=_LOOPS + CHAT_TEMPLATE, max_position_embeddings=2**17, vocab_size=320, **sizes)
+    write_checkpoint(
+        folder, chat_template=_LOOPS + CHAT_TEMPLATE, max_position_embeddings=2**17, vocab_size=320, **sizes
+    )
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["=" * 128])  # as real vocabularies have, so that a text's length alone rules little out
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -236,7 +236,11 @@ def main() -> None:
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--clients", type=positive, default=32)
     parser.add_argument(
-        "--load", nargs="?", const="", metavar="TEXT", help="run the load cases instead, or those with TEXT in their name"
+        "--load",
+        nargs="?",
+        const="",
+        metavar="TEXT",
+        help="run the load cases instead, or those with TEXT in their name",
     )
     options = parser.parse_args()
     with cleaning_up(), tempfile.TemporaryDirectory() as folder:

@@ -13,6 +13,7 @@ using namespace nb::literals;
 
 NB_MODULE(_kernels, module) {
   using Rows = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   using Integers = nb::ndarray<const int64_t, nb::c_contig, nb::device::cpu>;
@@ -28,9 +29,21 @@ NB_MODULE(_kernels, module) {
       .value("f32", Format::kF32)
       .value("bf16", Format::kBf16)
       .value("f16", Format::kF16)
-      .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4)
-      .value("fixed16", Format::kFixed16);
+      .value("fixed16", Format::kFixed16)
+      .value("q4_0", Format::kQ4_0)
+      .value("q4_1", Format::kQ4_1)
+      .value("q5_0", Format::kQ5_0)
+      .value("q5_1", Format::kQ5_1)
+      .value("q8_0", Format::kQ8_0)
+      .value("q2_k", Format::kQ2K)
+      .value("q3_k", Format::kQ3K)
+      .value("q4_k", Format::kQ4K)
+      .value("q5_k", Format::kQ5K)
+      .value("q6_k", Format::kQ6K)
+      .value("iq4_nl", Format::kIq4Nl)
+      .value("iq4_xs", Format::kIq4Xs)
+      .value("mxfp4", Format::kMxfp4)
+      .value("coded", Format::kCoded);
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
@@ -45,12 +58,19 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("threads", [](const Runtime& runtime) { return runtime.pool.size(); });
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<std::shared_ptr<Runtime>, Format, Index, Index>())
+      .def(nb::init<std::shared_ptr<Runtime>, Format, Index, Index, float, const std::vector<int>&>(), "runtime"_a,
+           "format"_a, "outputs"_a, "inputs"_a, "unit"_a = 1.f, "codebook"_a = std::vector<int>())
       .def_prop_ro("bytes", &Matrix::bytes)
-      .def("fill", [](Matrix& matrix, Index first_output, Format format, const Rows& rows) {
-        const nb::gil_scoped_release released;
-        matrix.fill(first_output, rows.shape(0), format, static_cast<const std::byte*>(rows.data()), rows.nbytes());
-      });
+      .def_prop_ro("outputs", [](const Matrix& matrix) { return matrix.view().outputs; })
+      .def(
+          "fill",
+          [](Matrix& matrix, Index first_output, Format format, const Rows& rows,
+             const std::optional<Row>& importance) {
+            const nb::gil_scoped_release released;
+            matrix.fill(first_output, rows.shape(0), format, static_cast<const std::byte*>(rows.data()), rows.nbytes(),
+                        importance ? std::span(importance->data(), importance->size()) : std::span<const float>());
+          },
+          "first_output"_a, "format"_a, "rows"_a, "importance"_a = nb::none());
 
   nb::class_<KvPages>(module, "KvPages")
       .def(nb::init<std::shared_ptr<Runtime>>())

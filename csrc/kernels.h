@@ -14,7 +14,13 @@ using Index = std::ptrdiff_t;
 constexpr Index kGroup = 32;
 constexpr Index kFixed16Group = 128;
 
-enum class Format : int { kF32, kBf16, kF16, kInt8, kInt4, kFixed16 };
+// The float formats, 16-bit fixed point, and the block formats of kernels/blocks.h.
+// clang-format off
+enum class Format : int {
+  kF32, kBf16, kF16, kFixed16,
+  kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kIq4Nl, kIq4Xs, kMxfp4, kCoded,
+};
+// clang-format on
 enum class Activation : int { kSilu, kGeluTanh, kGeluErf, kRelu };
 
 // A weight matrix in panels of `Kernels::panel_width` outputs, each laid out in the order that it is read.
@@ -22,13 +28,17 @@ struct MatrixView {
   std::byte* data;
   Format format;
   Index outputs, inputs, groups, panel_bytes;
+  // Block formats only.
+  float unit;  // a power of two that multiplies every weight
+  int8_t codebook[16];
 };
 
-// Unpacked weights, one output a row.
+// Weights as a checkpoint holds them, one output a row.
 struct SourceView {
   const std::byte* data;
   Format format;
-  Index row_bytes;
+  Index row_bytes, block_bytes;
+  const float* importance;  // how much an error in each input's weights matters, if they are quantised
 };
 
 struct LinearJob {
@@ -77,7 +87,7 @@ struct Kernels {
   bool fixed16_is_faster;  // than float arithmetic on 16-bit weights
   Index attention_tile;    // the most queries in an AttentionJob
 
-  Index (*group_bytes)(Format);  // of one panel
+  Index (*panel_bytes)(Format, Index groups);
   // Fills outputs [first, first + count) of one panel from the source's rows.
   void (*pack_weights)(const MatrixView&, const SourceView&, Index first, Index count);
   void (*read_output)(const MatrixView&, Index output, float* out);

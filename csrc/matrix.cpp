@@ -12,39 +12,79 @@ constexpr Index kTaskBytes = 64 << 10;
 constexpr Index kParallelPackValues = 16 << 10;
 constexpr Index kRescoredPanels = 64;
 
+struct SourceBlock {
+  Index values, bytes;
+};
+
+// How a checkpoint stores a format. kernels/gguf.h reads these blocks.
+SourceBlock source_block(Format format) {
+  // clang-format off
+  switch (format) {
+    case Format::kF32: return {1, 4};
+    case Format::kQ4_0: case Format::kIq4Nl: return {32, 18};
+    case Format::kQ4_1: return {32, 20};
+    case Format::kQ5_0: return {32, 22};
+    case Format::kQ5_1: return {32, 24};
+    case Format::kQ8_0: return {32, 34};
+    case Format::kMxfp4: return {32, 17};
+    case Format::kQ2K: return {256, 84};
+    case Format::kQ3K: return {256, 110};
+    case Format::kQ4K: return {256, 144};
+    case Format::kQ5K: return {256, 176};
+    case Format::kQ6K: return {256, 210};
+    case Format::kIq4Xs: return {256, 136};
+    case Format::kCoded: return {256, 274};
+    default: return {1, 2};
+  }
+  // clang-format on
+}
+
+bool is_one_of(Format format, std::initializer_list<Format> formats) {
+  return std::find(formats.begin(), formats.end(), format) != formats.end();
+}
+
 }  // namespace
 
-Matrix::Matrix(std::shared_ptr<Runtime> runtime, Format format, Index outputs, Index inputs)
+Matrix::Matrix(std::shared_ptr<Runtime> runtime, Format format, Index outputs, Index inputs, float unit,
+               const std::vector<int>& codebook)
     : runtime_(std::move(runtime)) {
   require(outputs >= 1 && outputs <= kMaxWidth && inputs >= 1 && inputs <= kMaxWidth, "matrix size out of range");
+  require(codebook.size() <= sizeof view_.codebook, "the codebook is too long");
   const Kernels& kernels = runtime_->kernels;
   const Index depth = format == Format::kFixed16 ? kFixed16Group : kGroup;
-  const Index groups = (inputs + depth - 1) / depth, panel_bytes = groups * kernels.group_bytes(format);
+  const Index groups = (inputs + depth - 1) / depth, panel_bytes = kernels.panel_bytes(format, groups);
   panels_ = (outputs + kernels.panel_width - 1) / kernels.panel_width;
   const std::lock_guard lock(runtime_->busy);
   memory_ = runtime_->weights.allocate(panels_ * panel_bytes);
-  view_ = {memory_.get(), format, outputs, inputs, groups, panel_bytes};
+  view_ = {memory_.get(), format, outputs, inputs, groups, panel_bytes, unit, {}};
+  std::copy(codebook.begin(), codebook.end(), view_.codebook);
 
   // Filling goes through one huge page at a time, which would leave all the page faults to one thread.
   runtime_->pool.run_ranges(bytes(), kHugePage, [&](Index first, Index, Index) { view_.data[first] = {}; });
 }
 
-void Matrix::fill(Index first_output, Index count, Format source_format, const std::byte* source, Index size) {
-  const auto quantized = [](Format format) {
-    return format != Format::kF32 && format != Format::kBf16 && format != Format::kF16;
-  };
-  require(!quantized(source_format) && (quantized(view_.format) || view_.format == source_format),
+void Matrix::fill(Index first_output, Index count, Format source_format, const std::byte* source, Index size,
+                  std::span<const float> importance) {
+  using enum Format;
+  const bool rounds =
+      is_one_of(source_format, {kF32, kBf16, kF16}) && is_one_of(view_.format, {kFixed16, kQ8_0, kQ4K, kQ5K, kQ6K});
+  require(rounds || (source_format == view_.format && source_format != kFixed16),
           "the rows are not in a format that this matrix takes");
   require(first_output >= 0 && count >= 1 && count <= view_.outputs && first_output <= view_.outputs - count,
           "the rows lie outside the matrix");
-  const Index row_bytes = view_.inputs * (source_format == Format::kF32 ? 4 : 2);
-  require(size == count * row_bytes, "the rows are not as wide as the matrix");
+  const SourceBlock block = source_block(source_format);
+  const Index row_bytes = view_.inputs / block.values * block.bytes;
+  require(view_.inputs % block.values == 0 && size == count * row_bytes, "the rows are not as wide as the matrix");
+  require(importance.empty() || Index(importance.size()) == view_.inputs, "wrong size of importance");
+  std::vector<float> padded(view_.groups * kGroup, 1);
+  std::copy(importance.begin(), importance.end(), padded.begin());
 
   const std::lock_guard lock(runtime_->busy);
   const Index width = runtime_->kernels.panel_width, first_panel = first_output / width, end = first_output + count;
   runtime_->pool.run((end - 1) / width - first_panel + 1, [&](Index task, Index) {
     const Index panel = first_panel + task, first = std::max(first_output, panel * width);
-    const SourceView rows{source + (first - first_output) * row_bytes, source_format, row_bytes};
+    const SourceView rows{source + (first - first_output) * row_bytes, source_format, row_bytes, block.bytes,
+                          padded.data()};
     runtime_->kernels.pack_weights(view_, rows, first, std::min(end, (panel + 1) * width) - first);
   });
 }

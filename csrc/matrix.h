@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "runtime.h"
 
@@ -12,10 +14,14 @@ constexpr Index kMaxWidth = Index{1} << 24;
 // A weight matrix, packed for one runtime's kernels. It starts as zeros and is filled a few rows at a time.
 class Matrix {
  public:
-  Matrix(std::shared_ptr<Runtime> runtime, Format format, Index outputs, Index inputs);
+  // Block formats take a `unit`, and some a `codebook`: see MatrixView.
+  Matrix(std::shared_ptr<Runtime> runtime, Format format, Index outputs, Index inputs, float unit = 1,
+         const std::vector<int>& codebook = {});
 
-  // Packs `count` contiguous rows of `size` bytes in all, quantising them if need be. Each output is filled once.
-  void fill(Index first_output, Index count, Format source_format, const std::byte* source, Index size);
+  // Packs `count` contiguous rows of `size` bytes in all, which are in the matrix's format or are floats to round to
+  // it. Rounding takes most care of the inputs with the greatest `importance`, if that is not empty.
+  void fill(Index first_output, Index count, Format source_format, const std::byte* source, Index size,
+            std::span<const float> importance = {});
 
   // out = in x weights + bias. The caller holds the runtime.
   void multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out, Index out_stride) const;

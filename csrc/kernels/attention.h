@@ -113,7 +113,7 @@ class Attention {
     for (Index query = 0; query < job_.count; query++)
       for (Index group = 0; group < groups_; group++)
         pack_input<I16>(job_.queries + offset(query, job_.query_stride) + group * kGroup,
-                        job_.shape.head_dim - group * kGroup, queries_[group * job_.count + query]);
+                        job_.shape.head_dim - group * kGroup, 1, queries_[group * job_.count + query]);
   }
 
   void score_page(Index page) {

@@ -20,6 +20,7 @@ struct Tile {
   // Integer formats only. For them, `weights` and `ahead` are in the first plane.
   const std::byte* scales = nullptr;
   Index plane_bytes = 0;
+  const void* codebook = nullptr;
 };
 
 FOREDRAFT_INLINE void prefetch(uintptr_t address) {
@@ -63,8 +64,9 @@ void multiply_floats(const Tile& tile) {
 }
 
 // A group's integer products are exact; the float chain has one link per group.
-template <class F, int Rows>
-void multiply_ints(const Tile& tile) {
+template <int Rows>
+void multiply_fixed(const Tile& tile) {
+  using F = Fixed16;
   constexpr Index kRun = 8, kRuns = F::kSteps / kRun;  // steps unrolled at a time
   constexpr Index kRunBytes = F::kPlaneBytes / kRuns,
                   kFetches = F::kPlanes * ((kRunBytes + kCacheLine - 1) / kCacheLine);
@@ -72,12 +74,12 @@ void multiply_ints(const Tile& tile) {
   const Index groups = tile.groups, stride = tile.sums_stride, ahead_step = tile.ahead_step, plane = tile.plane_bytes;
   float* const sums = tile.sums;
   const std::byte *steps = tile.weights, *scale_line = tile.scales;
-  const auto* inputs = static_cast<const typename F::Input*>(tile.inputs);
+  const auto* inputs = static_cast<const F::Input*>(tile.inputs);
   for (Index group = 0; group < groups; group++, inputs += Rows, scale_line += Bf16::kLineBytes) {
     prefetch(reinterpret_cast<uintptr_t>(scale_line) + kScalesAhead);
     Ints dots[Rows][2];
     FOREDRAFT_UNROLL
-    for (int row = 0; row < Rows; row++) dots[row][0] = dots[row][1] = F::first_sum(inputs[row]);
+    for (int row = 0; row < Rows; row++) dots[row][0] = dots[row][1] = Ints{};
     _Pragma("GCC unroll 1") for (Index run = 0; run < kRuns; run++, steps += kRunBytes) {
       const uintptr_t ahead = tile.ahead + size_t((group * kRuns + run) * kRunBytes * ahead_step) / kCacheLine;
       FOREDRAFT_UNROLL
@@ -85,12 +87,13 @@ void multiply_ints(const Tile& tile) {
         for (Index fetch = i * kFetches / kRun; fetch < (i + 1) * kFetches / kRun; fetch++)
           prefetch(ahead + fetch % F::kPlanes * plane + fetch / F::kPlanes * ahead_step);
         const Index step = run * kRun + i;
-        Ints left_weights = F::weights(steps, plane, i, 0), right_weights = F::weights(steps, plane, i, 1);
+        Ints left_weights = load<Ints>(steps + F::step_offset(plane, i, 0));
+        Ints right_weights = load<Ints>(steps + F::step_offset(plane, i, 1));
         pin(left_weights), pin(right_weights);
         FOREDRAFT_UNROLL
         for (int row = 0; row < Rows; row++) {
-          const Ints input = splat(load<int32_t>(inputs[row].values + F::kPerLane * step));
-          Ints left = F::dot(dots[row][0], left_weights, input), right = F::dot(dots[row][1], right_weights, input);
+          const Ints input = splat(load<int32_t>(inputs[row].values + 2 * step));
+          Ints left = dot_i16(dots[row][0], left_weights, input), right = dot_i16(dots[row][1], right_weights, input);
           pin(left), pin(right);
           dots[row][0] = left, dots[row][1] = right;
         }
@@ -103,20 +106,25 @@ void multiply_ints(const Tile& tile) {
       FOREDRAFT_UNROLL
       for (int half = 0; half < 2; half++) {
         float* sum = sums + row * stride + half * kLanes;
-        const Floats dot = to_floats(F::whole_sum(dots[row][half], inputs[row]));
+        const Floats dot = to_floats(dots[row][half]);
         store(sum, multiply_add(dot, scales.half[half] * input_scale, load<Floats>(sum)));
       }
     }
   }
 }
 
+template <class F, int Rows>
+void multiply_blocks(const Tile& tile);  // in block_tile.h
+
 template <class F, int Rows = 1>
 FOREDRAFT_INLINE void multiply(const Tile& tile, Index rows) {
   if constexpr (Rows < F::kMaxRows) {
     if (rows > Rows) return multiply<F, Rows + 1>(tile, rows);
   }
-  if constexpr (F::kQuantized) {
-    multiply_ints<F, Rows>(tile);
+  if constexpr (F::kKind == Kind::kBlocks) {
+    multiply_blocks<F, Rows>(tile);
+  } else if constexpr (F::kKind == Kind::kFixed) {
+    multiply_fixed<Rows>(tile);
   } else {
     multiply_floats<F, Rows>(tile);
   }

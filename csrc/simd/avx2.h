@@ -18,6 +18,15 @@ FOREDRAFT_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load
 FOREDRAFT_INLINE Floats load_i16(const void* from) {
   return to_floats((Ints)_mm256_cvtepi16_epi32(load<__m128i>(from)));
 }
+FOREDRAFT_INLINE Ints load_u8(const void* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+FOREDRAFT_INLINE void store_as_i8(void* to, Ints values) {
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
+}
+FOREDRAFT_INLINE Bits look_up(Bits table, Bits indices) {
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
 
 FOREDRAFT_INLINE Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
   return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));

@@ -16,6 +16,13 @@ FOREDRAFT_INLINE Floats load_f16(const void* from) { return _mm512_maskz_cvtph_p
 FOREDRAFT_INLINE Floats load_i16(const void* from) {
   return to_floats((Ints)_mm512_maskz_cvtepi16_epi32(0xffff, load<__m256i>(from)));
 }
+FOREDRAFT_INLINE Ints load_u8(const void* from) {
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+}
+FOREDRAFT_INLINE void store_as_i8(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
+FOREDRAFT_INLINE Bits look_up(Bits table, Bits indices) {
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
 
 #if defined(__AVX512VNNI__)
 constexpr int kIntRows = 12;

@@ -16,6 +16,11 @@ FOREDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 FOREDRAFT_INLINE Floats load_f16(const void* from) { return (Floats)vcvt_f32_f16(load<float16x4_t>(from)); }
 FOREDRAFT_INLINE Floats load_i16(const void* from) { return to_floats((Ints)vmovl_s16(load<int16x4_t>(from))); }
+FOREDRAFT_INLINE Ints load_u8(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff; }
+FOREDRAFT_INLINE void store_as_i8(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
+FOREDRAFT_INLINE Bits look_up(Bits table, Bits indices) {
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
 
 FOREDRAFT_INLINE Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
   const auto w = (int8x16_t)weights, x = (int8x16_t)inputs;

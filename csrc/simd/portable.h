@@ -23,11 +23,19 @@ FOREDRAFT_INLINE Floats load_i16(const void* from) {
   return to_floats(__builtin_convertvector(load<Shorts>(from), Ints));
 }
 
+FOREDRAFT_INLINE Ints load_u8(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff; }
+FOREDRAFT_INLINE void store_as_i8(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
+
+inline Bits look_up(Bits table, Bits indices) {
+  uint8_t entries[16], bytes[16];
+  store(entries, table), store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = byte < 16 ? entries[byte] : 0;
+  return load<Bits>(bytes);
+}
+
 FOREDRAFT_INLINE Ints low_halves(Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; }
 
 FOREDRAFT_INLINE Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
-  using Halves = int16_t __attribute__((vector_size(kVectorBytes)));
-  using HalfBits = uint16_t __attribute__((vector_size(kVectorBytes)));
   const auto low_bytes = [](Ints bytes) { return (Halves)((HalfBits)bytes << 8) >> 8; };
   const Halves pairs = low_bytes(weights) * low_bytes(inputs) + ((Halves)weights >> 8) * ((Halves)inputs >> 8);
   return sum + low_halves((Ints)pairs) + ((Ints)pairs >> 16);

@@ -2,6 +2,8 @@
 // vector extensions cannot say.
 #pragma once
 
+#include <type_traits>
+
 #include "../kernels.h"
 
 #if defined(FOREDRAFT_AVX512)
@@ -13,6 +15,7 @@
 #endif
 
 #define FOREDRAFT_INLINE inline __attribute__((always_inline))
+#define FOREDRAFT_LAMBDA __attribute__((always_inline))
 #define FOREDRAFT_UNROLL _Pragma("GCC unroll 16")
 
 namespace foredraft::FOREDRAFT_ISA {
@@ -23,6 +26,9 @@ constexpr Index kLanes = kVectorBytes / 4;
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+// Twice as many lanes.
+using Halves = int16_t __attribute__((vector_size(kVectorBytes)));
+using HalfBits = uint16_t __attribute__((vector_size(kVectorBytes)));
 // As many lanes, narrower.
 using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
@@ -66,9 +72,12 @@ inline float half_to_float(uint16_t half) {
 // Each of these defines:
 //   kFloatRows, kIntRows    the most rows whose sums fit in registers
 //   multiply_add(a, b, c)   a * b + c
-//   load_f16, load_i16      widening loads
+//   load_f16, load_i16      widening loads, as floats
+//   load_u8                 a widening load, as integers
+//   store_as_i8             a narrowing store
+//   look_up(table, indices) each byte's entry in its 16 bytes of the table
 //   dot_bytes               sum + the four byte products in each lane; `inputs` are signed and never -128
-//   kNarrowByteSums         whether that sum is kept as two 16-bit halves, which only 4-bit weights cannot overflow
+//   kNarrowByteSums         whether that sum is kept as two 16-bit halves, which wrap round
 //   dot_i16                 sum + the two 16-bit products in each lane
 //   kFixed16IsFaster        whether dot_i16 does more products a cycle than multiply_add
 //   kInt8Offset             what is added to 8-bit weights, where dot_bytes takes them unsigned
@@ -98,6 +107,31 @@ FOREDRAFT_INLINE T max(T a, T b) {
 
 FOREDRAFT_INLINE Floats abs(Floats value) { return (Floats)((Bits)value & 0x7fffffffu); }
 
+// Stops the compiler from holding these values in registers across this point.
+FOREDRAFT_INLINE void keep_in_memory(void* values) { asm volatile("" : : "r"(values) : "memory"); }
+
+// In every 16 bytes, the same pattern of byte numbers, moved along by each lane's place.
+FOREDRAFT_INLINE Bits in_each_lane(uint32_t pattern, uint32_t step) {
+  Bits indices{};
+  FOREDRAFT_UNROLL
+  for (Index lane = 0; lane < kLanes; lane++) indices[lane] = pattern + lane % 4 * step;
+  return indices;
+}
+
+// Byte `index` of each lane, in both of its 16-bit halves. An index of 128 or more looks up zero.
+template <bool Signed>
+FOREDRAFT_INLINE Ints twice_as_i16(Bits bytes, Index index) {
+  if constexpr (!Signed) return (Ints)look_up(bytes, in_each_lane(0x80008000 + index * 0x00010001, 0x00040004));
+  return (Ints)((Halves)look_up(bytes, in_each_lane(0x00800080 + index * 0x01000100, 0x04000400)) >> 8);
+}
+
+// Of every four values, the first and third, and then the second and fourth: the even bytes of a lane, then the odd.
+FOREDRAFT_INLINE void store_as_i16_pairs(int16_t* to, Ints values) {
+  const Bits gathered = look_up((Bits)values, in_each_lane(0x09080100, 0x04040404));
+  FOREDRAFT_UNROLL
+  for (Index i = 0; i < kLanes; i += 4) store(to + i, uint64_t(gathered[i]) | uint64_t(gathered[i + 1]) << 32);
+}
+
 // The first `count` values, or a whole vector if there are more; the other lanes are zero.
 FOREDRAFT_INLINE Floats load_some(const float* from, Index count) {
   if (count >= kLanes) return load<Floats>(from);
@@ -111,15 +145,23 @@ FOREDRAFT_INLINE void store_some(float* to, Floats value, Index count) {
   for (Index lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
+using FourFloats = float __attribute__((vector_size(16)));
+using FourInts = int32_t __attribute__((vector_size(16)));
+
 // Folds the lanes by halves, in a fixed order.
-template <class Combine>
-FOREDRAFT_INLINE float fold(Floats value, Combine combine) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
+template <class Vector, class Combine>
+FOREDRAFT_INLINE auto fold_to_four(Vector value, Combine combine) {
+  std::conditional_t<std::is_same_v<Vector, Floats>, FourFloats, FourInts> parts[kLanes / 4];
   store(parts, value);
   for (Index half = kLanes / 8; half > 0; half /= 2)
     for (Index i = 0; i < half; i++) parts[i] = combine(parts[i], parts[i + half]);
-  return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+  return parts[0];
+}
+
+template <class Vector, class Combine>
+FOREDRAFT_INLINE auto fold(Vector value, Combine combine) {
+  const auto four = fold_to_four(value, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
 FOREDRAFT_INLINE float sum_lanes(Floats value) {

@@ -53,7 +53,7 @@ def test_peak_memory_is_measured(model):
 
 def test_tuning_uses_none_of_the_reported_prompts_and_thinking_can_be_turned_off(data):
     def prompts(tuning):
-        flags = Namespace(data=data, tuning=tuning, max_tokens=None, no_think=True)
+        flags = Namespace(data=data, tuning=tuning, max_tokens=None, no_think=True, no_stops=False)
         requests = requests_for("summary", 8, lambda chat, chat_template_kwargs: (chat, chat_template_kwargs), flags)
         assert all(each.prompt[1] == {"enable_thinking": False} and each.temperature == 0 for each in requests)
         return {each.prompt[0][0]["content"] for each in requests}

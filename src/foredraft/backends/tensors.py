@@ -42,7 +42,7 @@ class GraphTensors:
                 if stored.setdefault(name, found) != found:
                     raise _inconsistent(model_name, f"the weights hold both {stored[name]} and {found}")
                 if (actual := weights.shape(found)) != shape:
-                    raise _inconsistent(model_name, f"{found} has shape {actual}, but config.json implies {shape}")
+                    raise _inconsistent(model_name, f"{found} has shape {actual}, but its config implies {shape}")
         used = set(stored.values())
 
         # A checkpoint that says "tied" but stores two different tables is run with both, as transformers runs it.
@@ -51,7 +51,7 @@ class GraphTensors:
             stored.update(dict.fromkeys(naming.tied, tables[0]))
         for name in shapes:
             if name not in stored:
-                raise _inconsistent(model_name, f"the weights lack {name}, which config.json calls for")
+                raise _inconsistent(model_name, f"the weights lack {name}, which its config calls for")
         if not copy:
             check_unused(model_name, used, set(weights.names) - used, weights.misindexed - used, naming.unused)
         self.weights = weights
@@ -74,7 +74,7 @@ def check_unused(model_name: str, used: Set[str], unused: Set[str], misindexed: 
     complete = {frozenset(layers[layer]) for layer in used_layers}
     unusual = {name for name in unused if not re.search(usual, name)}
     if extra := [layer for layer in _by_layer(unusual) if layer not in used_layers and layers[layer] in complete]:
-        raise _inconsistent(model_name, f"the weights hold {min(extra)!r:.150}, a layer that config.json does not have")
+        raise _inconsistent(model_name, f"the weights hold {min(extra)!r:.150}, a layer that its config does not have")
     if names := sorted(unusual | misindexed):
         others = f" and {len(names) - 1} more" if names[1:] else ""
         log.warning("%s lists tensors that the model does not use: %.150r%s.", model_name, names[0], others)
@@ -89,7 +89,7 @@ def _by_layer(names: Iterable[str]) -> dict[str, set[str]]:
 
 
 def _inconsistent(model_name: str, problem: str) -> ModelError:
-    return ModelError(f"{model_name}: {problem}; the files do not belong together, so fetch or export the model again")
+    return ModelError(f"{model_name}: {problem}; the two do not belong together, so fetch or export the model again")
 
 
 def _equal(weights: Weights, first: str, second: str) -> bool:

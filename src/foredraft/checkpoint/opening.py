@@ -29,6 +29,10 @@ def open_checkpoint(name: Name, revision: str | None = None, adapter: Name | Non
 
     Each name is a local folder or, if there is none, a Hub id. An adapter given as the model finds its own base.
     """
+    if str(name).lower().endswith(".gguf") and Path(name).is_file():
+        from foredraft.checkpoint.gguf import GgufCheckpoint
+
+        return GgufCheckpoint(Path(name).absolute(), str(name))
     folder = _find(name, revision, layout.check_files)
     if adapter is not None:
         base, opened = _base_model(folder), Adapter(_find(adapter, None, layout.check_adapter_files))

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoint.config import Config
+from foredraft.checkpoint.dtypes import DType
 from foredraft.checkpoint.generation import GenerationSettings
 from foredraft.text import Tokenizer
-
-DType: TypeAlias = Literal["bf16", "f16", "f32"]
 
 
 @runtime_checkable
 class Checkpoint(Protocol):
-    """A stored model: its settings, tokenizer and weights. Only `weights` downloads or reads anything large."""
+    """A stored model: its settings, tokenizer and weights. Only `weights` reads anything large."""
 
     name: str
     config: Config
     generation: GenerationSettings
+    quantised: bool = False
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, with its chat template."""
@@ -55,7 +55,7 @@ class Weights(Protocol):
         """The whole tensor, as float32."""
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        """A matrix's rows `[start:stop]`: uint16 bit patterns for bf16 and f16, otherwise float32."""
+        """A matrix's rows `[start:stop]`: float32, uint16 bit patterns for bf16 and f16, or the bytes of blocks."""
 
     def close(self) -> None: ...
 
@@ -64,12 +64,3 @@ class Weights(Protocol):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def to_float32(values: NDArray[Any], dtype: DType) -> NDArray[np.float32]:
-    """Widen what `read_rows` returns. NumPy has no bfloat16, which is the upper half of a float32."""
-    if dtype == "bf16":
-        widened = values.astype(np.uint32)
-        widened <<= 16
-        return widened.view(np.float32)
-    return values.view(np.float16).astype(np.float32) if dtype == "f16" else values

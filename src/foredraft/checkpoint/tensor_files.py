@@ -19,15 +19,23 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from foredraft.checkpoint.dtypes import STORED_AS, DType, to_float32
 from foredraft.checkpoint.folder import Folder
-from foredraft.checkpoint.protocols import DType, Weights, to_float32
+from foredraft.checkpoint.protocols import Weights
 from foredraft.errors import ModelError
 
 _DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
-_STORED_AS = {"bf16": np.uint16, "f16": np.uint16, "f32": np.float32}
 _LENGTH_BYTES = 8
 _LFS_POINTER = b"version "
 _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
+
+
+def read_into(array: NDArray[Any], file: FileIO, offset: int) -> bool:
+    """Fill a contiguous array from a file that other threads may be reading too. False means that the file ended."""
+    unread = array.reshape(-1).view(np.uint8).data
+    while unread and (count := os.preadv(file.fileno(), [unread[:_MAX_READ_BYTES]], offset)):
+        unread, offset = unread[count:], offset + count
+    return not unread
 
 
 @dataclass(frozen=True)
@@ -98,16 +106,12 @@ class SafetensorsWeights(Weights):
 
     def _read_stored(self, name: str, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
         tensor = self._tensor(name)
-        array = np.empty(math.prod(shape), _STORED_AS[self.dtype(name)])
-        unread, offset = array.view(np.uint8).data, tensor.offset + first_element * array.itemsize
-        while unread:
-            try:
-                count = os.preadv(tensor.file.fileno(), [unread[:_MAX_READ_BYTES]], offset)
-            except OSError as error:
-                raise self._folder.unreadable(tensor.shard, error) from error
-            if count == 0:
+        array = np.empty(math.prod(shape), STORED_AS[self.dtype(name)])
+        try:
+            if not read_into(array, tensor.file, tensor.offset + first_element * array.itemsize):
                 raise self._folder.damaged(tensor.shard, "shrank while it was being read")
-            unread, offset = unread[count:], offset + count
+        except OSError as error:
+            raise self._folder.unreadable(tensor.shard, error) from error
         return array.reshape(shape)
 
     def _open(self, shard: str, files: ExitStack) -> dict[str, _Tensor]:

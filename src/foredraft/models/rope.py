@@ -112,12 +112,16 @@ def _yarn(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
 def _longrope(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
     """The frequencies for short texts only. `Decoder.partial_rotation` ends the context where they would change."""
     factor, context = _stretch(rope)
-    divisors = rope.get("short_factor")
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(context, 2)))
+    return _divided(rope, "short_factor", plain), positive(rope, "attention_factor", scale)
+
+
+def _divided(rope: Config, key: str, plain: Frequencies) -> Frequencies:
+    divisors = rope.get(key)
     fits = isinstance(divisors, list) and len(divisors) == len(plain)
     if not (fits and all(type(divisor) in (int, float) and 1e-30 <= divisor <= 1e30 for divisor in divisors)):
-        raise rope.invalid("short_factor", f"a list of {len(plain)} positive numbers")
-    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(context, 2)))
-    return plain / np.array(divisors, np.float32), positive(rope, "attention_factor", scale)
+        raise rope.invalid(key, f"a list of {len(plain)} positive numbers")
+    return plain / np.array(divisors, np.float32)
 
 
 def _proportional(rope: Config, plain: Frequencies) -> tuple[Frequencies, float]:
@@ -139,4 +143,5 @@ _VARIANTS: Mapping[str, Callable[[Config, Frequencies], tuple[Frequencies, float
     "yarn": _yarn,
     "longrope": _longrope,
     "proportional": _proportional,
+    "divided": lambda rope, plain: (_divided(rope, "divisors", plain), 1.0),  # how GGUF stores llama3
 }

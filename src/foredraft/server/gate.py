@@ -22,7 +22,9 @@ from foredraft.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 _OPEN_PATHS = ("/", "/health")
-_LOCAL_ORIGIN = re.compile(r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!https?:)[a-z][\w+.-]*://.*")
+_LOCAL_ORIGIN = re.compile(
+    r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!https?:)[a-z][\w+.-]*://.*"
+)
 """A page that this machine serves, or an app or browser extension, which has a scheme of its own."""
 
 

@@ -64,7 +64,9 @@ class Reply(Response):
 
         def body() -> bytes:
             # A choice at a time, as no other thread runs while JSON is encoded.
-            choices = [encode_json({"index": at} | each.whole(finished[at])) for at, each in enumerate(exchange.writers)]
+            choices = [
+                encode_json({"index": at} | each.whole(finished[at])) for at, each in enumerate(exchange.writers)
+            ]
             head, _, tail = encode_json(exchange.answer([], usage=exchange.usage())).partition(b'"choices":[')
             return b'%b"choices":[%b]%b' % (head, b",".join(choices), tail[1:])
 

@@ -18,9 +18,21 @@ class Format(enum.Enum):
     f32 = 0
     bf16 = 1
     f16 = 2
-    int8 = 3
-    int4 = 4
-    fixed16 = 5
+    fixed16 = 3
+    q4_0 = 4
+    q4_1 = 5
+    q5_0 = 6
+    q5_1 = 7
+    q8_0 = 8
+    q2_k = 9
+    q3_k = 10
+    q4_k = 11
+    q5_k = 12
+    q6_k = 13
+    iq4_nl = 14
+    iq4_xs = 15
+    mxfp4 = 16
+    coded = 17
 
 class Activation(enum.Enum):
     silu = 0
@@ -38,10 +50,16 @@ class Runtime:
     def threads(self) -> int: ...
 
 class Matrix:
-    def __init__(self, runtime: Runtime, format: Format, outputs: int, inputs: int, /) -> None: ...
+    def __init__(
+        self, runtime: Runtime, format: Format, outputs: int, inputs: int, unit: float = 1, codebook: Sequence[int] = ()
+    ) -> None: ...
+    @property
+    def outputs(self) -> int: ...
     @property
     def bytes(self) -> int: ...
-    def fill(self, first_output: int, format: Format, rows: NDArray[Any], /) -> None: ...
+    def fill(
+        self, first_output: int, format: Format, rows: NDArray[Any], importance: NDArray[np.float32] | None = None
+    ) -> None: ...
 
 class KvPages:
     def __init__(self, runtime: Runtime, /) -> None: ...

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from foredraft.backends.cpu import _kernels
-from foredraft.backends.cpu._kernels import Activation, Columns, Format, KvPages, Program, Runtime
+from foredraft.backends.cpu._kernels import Activation, Columns, KvPages, Program, Runtime
+from foredraft.backends.cpu.formats import BITS, COARSE_HEAD
 from foredraft.backends.cpu.packing import Packer
 from foredraft.backends.executor import Batch
 from foredraft.core import Array
@@ -14,7 +15,7 @@ from foredraft.models.graph import Graph, Op, Steps, Value, Vector
 
 
 class CpuExecutor:
-    """With a `coarse_head`, an int4 output matrix scores every token, and the real one only the likeliest."""
+    """With a `coarse_head`, a four-bit output matrix scores every token, and the real one only the likeliest."""
 
     def __init__(
         self, runtime: Runtime, graph: Graph, packer: Packer, memory: KvPages | None, *, coarse_head: bool
@@ -23,10 +24,10 @@ class CpuExecutor:
         self._vocab_size = graph.vocab_size
         self._program = Program(runtime, self.memory)
         _Compiler(self._program, packer).compile(graph)
-        self.tables = {matrix: packer.matrix(matrix) for matrix in graph.matrices if matrix.role != "layer"}
-        read = [packer.matrix(matrix) for matrix in graph.multiplied]
-        if coarse_head:
-            read[-1] = packer.pack(graph.head, Format.int4)
+        self.tables = {matrix: packer.table(matrix) for matrix in graph.matrices if matrix.role != "layer"}
+        read = [piece for matrix in graph.multiplied for piece in packer.pieces(matrix)]
+        if coarse_head and BITS[packer.head_format(graph.head)] > BITS[COARSE_HEAD] + 1:
+            read[-1] = packer.rounded(graph.head, COARSE_HEAD)
             self._program.set_coarse_head(read[-1])
         self.weight_bytes = sum(matrix.bytes for matrix in read)
 
@@ -54,6 +55,8 @@ class _Compiler:
         """The buffer of each value that is still needed, and its width."""
         self._spare: dict[int, list[int]] = {}
         """Buffers by width."""
+        self._gains: dict[Value, Vector | None] = {}
+        """Those of the norms so far, by their output."""
 
     def compile(self, graph: Graph) -> None:
         last_uses = {value.id: op for op in graph.ops for value in ops.inputs_of(op)}
@@ -67,14 +70,18 @@ class _Compiler:
                 self._program.keep_wanted([buffer for buffer, _ in self._live.values()])
 
     def _append(self, op: Op) -> None:
-        program, matrix, vector, read, write = self._program, self._packer.matrix, self._vector, self._read, self._write
+        program, table, vector, read, write = self._program, self._packer.table, self._vector, self._read, self._write
         match op:
-            case ops.Embed(out, table):
-                program.embed(matrix(table), table.role == "positions", write(out))
+            case ops.Embed(out, matrix):
+                program.embed(table(matrix), matrix.role == "positions", write(out))
             case ops.Norm(out, x, size, epsilon, gain, bias, centred):
                 program.normalize(read(x), write(out), vector(gain) or [1.0] * size, vector(bias), centred, epsilon)
+                self._gains[out] = gain if size == out.width else None
             case ops.Linear(out, x, weights, bias):
-                program.linear(read(x), write(out), matrix(weights), vector(bias))
+                write(out)
+                pieces, biases = self._packer.pieces(weights, self._gains.get(x)), vector(bias)
+                for piece, own in zip(pieces, out.split(*(piece.outputs for piece in pieces)), strict=True):
+                    program.linear(read(x), read(own), piece, biases[own.offset : own.offset + own.width])
             case ops.Rope(out, x, rotation):
                 program.rotate(read(x), write(out), rotation.head_dim, rotation.frequencies, rotation.scale)
             case ops.Store(keys, values, state):
@@ -88,7 +95,7 @@ class _Compiler:
                     factor = Steps(tuple(vector(factor)) if isinstance(factor, Vector) else (factor,), period=1)
                 program.scale(read(x), write(out), factor.factors, factor.period, read(plus) if plus else None)
             case ops.Logits(x, weights, cap):
-                program.set_head(read(x), matrix(weights), cap or 0.0)
+                program.set_head(read(x), table(weights), cap or 0.0)
 
     def _vector(self, vector: Vector | None) -> list[float]:
         return list(self._packer.tensors.vector(vector).tolist()) if vector else []

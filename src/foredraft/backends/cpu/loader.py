@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TypeAlias
 
 from foredraft import machine
 from foredraft.backends.cpu import _kernels
-from foredraft.backends.cpu._kernels import Format
 from foredraft.backends.cpu.executor import CpuExecutor
-from foredraft.backends.cpu.packing import WEIGHT_FORMATS, Packer, packed_bytes
+from foredraft.backends.cpu.formats import WEIGHT_FORMATS, packed_bytes
+from foredraft.backends.cpu.packing import Packer
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
-from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint import Checkpoint, DType
+from foredraft.checkpoint.dtypes import SUPPORTED
 from foredraft.errors import ModelError, RequestError
 from foredraft.models import Graph, graph_for
+from foredraft.models.graph import Matrix
 
 CpuModel: TypeAlias = GraphModel[CpuExecutor]
 
@@ -38,7 +41,7 @@ class CpuBackend:
 
     def memory_needed(self, checkpoint: Checkpoint, weight_format: str, *, copy: bool = False) -> int:
         """About the size of the loaded weights, judged from the config alone. See `load` for a `copy`."""
-        return packed_bytes(graph_for(checkpoint.config), weight_format, _declared_format(checkpoint), copy=copy)
+        return packed_bytes(graph_for(checkpoint.config), weight_format, _declared_dtypes(checkpoint), copy=copy)
 
     def load(
         self,
@@ -55,32 +58,39 @@ class CpuBackend:
         the same checkpoint reads that model's caches, and borrows its embeddings and output matrix.
         """
         graph, copy = graph_for(checkpoint.config), copy_of is not None
-        _check_memory(checkpoint.name, graph, weight_format, _declared_format(checkpoint), copy)
+        _check_memory(checkpoint, graph, weight_format, _declared_dtypes(checkpoint), copy)
         with checkpoint.weights() as weights:
             tensors = GraphTensors(graph, weights, checkpoint.name, copy=copy)
             tables = copy_of.executor.tables if copy_of else {}
             packer = Packer(self.runtime, tensors, weight_format, tables, float32=float32)
-            _check_memory(checkpoint.name, graph, weight_format, packer.published_format(graph.multiplied[0]), copy)
-            memory, coarse = copy_of.executor.memory if copy_of else None, draft and weight_format != "original"
+            _check_memory(checkpoint, graph, weight_format, packer.published_dtypes, copy)
+            memory = copy_of.executor.memory if copy_of else None
+            coarse = draft and (weight_format != "original" or checkpoint.quantised)
             try:
                 executor = CpuExecutor(self.runtime, graph, packer, memory, coarse_head=coarse)
             except MemoryError:
-                raise ModelError(f"{checkpoint.name}: ran out of memory; free some, or use int4 weights") from None
+                smaller = "a smaller quantisation" if checkpoint.quantised else "int4 weights"
+                raise ModelError(f"{checkpoint.name}: ran out of memory; free some, or use {smaller}") from None
         return GraphModel(graph, executor, copy_of.pool if copy_of else None)
 
 
-def _declared_format(checkpoint: Checkpoint) -> Format:
+def _declared_dtypes(checkpoint: Checkpoint) -> Callable[[Matrix], list[DType]]:
     """Only the size matters here. A config that says nothing gets the benefit of the doubt until the files are read."""
-    return Format.f32 if checkpoint.config.text("dtype", "torch_dtype", default="") == "float32" else Format.bf16
+    declared = checkpoint.config.text("dtype", "torch_dtype", default="")
+    dtype = "f32" if declared == "float32" else declared if declared in SUPPORTED else "bf16"
+    return lambda matrix: [dtype] * len(matrix.parts)
 
 
-def _check_memory(name: str, graph: Graph, weight_format: str, stored: Format, copy: bool) -> None:
+def _check_memory(
+    checkpoint: Checkpoint, graph: Graph, weight_format: str, stored: Callable[[Matrix], list[DType]], copy: bool
+) -> None:
     available = machine.available_memory()
     needs = {option: packed_bytes(graph, option, stored, copy=copy) + _WORKING_BYTES for option in WEIGHT_FORMATS}
     if available is None or needs[weight_format] <= available:
         return
     fitting = [f"{option} weights ({machine.format_bytes(n)})" for option, n in needs.items() if n <= available]
+    smaller = "a smaller quantisation or model" if checkpoint.quantised else "a smaller model"
     raise ModelError(
-        f"{name} needs {machine.format_bytes(needs[weight_format])} of memory and {machine.format_bytes(available)} "
-        f"is available; free some, or use {fitting[0] if fitting else 'a smaller model'}"
+        f"{checkpoint.name} needs {machine.format_bytes(needs[weight_format])} of memory and {machine.format_bytes(available)} "
+        f"is available; free some, or use {fitting[0] if fitting else smaller}"
     )

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from foredraft.backends.codebooks import CODEBOOKS, Codebook, widened
 from foredraft.backends.cpu import _kernels
 from foredraft.backends.cpu._kernels import Format
+from foredraft.backends.cpu.formats import format_of, part_format
 from foredraft.backends.tensors import GraphTensors, row_ranges
-from foredraft.checkpoint import to_float32
-from foredraft.models.graph import Graph, Matrix
+from foredraft.checkpoint import DType, to_float32
+from foredraft.checkpoint.dtypes import is_quantised
+from foredraft.models.graph import Matrix, Vector
 
-WEIGHT_FORMATS = ("original", "int8", "int4")
-
-_BITS: Mapping[Format, float] = {Format.f32: 32, Format.bf16: 16, Format.f16: 16, Format.int8: 8.5, Format.int4: 4.5}
-
-
-def packed_format(matrix: Matrix, weight_format: str, stored: Format) -> Format:
-    if weight_format == "original" or matrix.role == "positions":
-        return stored
-    # Four bits in the embedding and head would cost much accuracy and save little.
-    return Format.int4 if weight_format == "int4" and matrix.role == "layer" else Format.int8
+_FLOATS = (Format.f32, Format.bf16, Format.f16)
+_OWN_ROUNDING = Codebook((), unit=2**-8)
+"""With this unit, an f16 scale suits weights from about 1e-7 to 30,000."""
 
 
-def packed_bytes(graph: Graph, weight_format: str, stored: Format, *, copy: bool = False) -> int:
-    """The memory that the weights will take. A copy borrows its tables, and adds only a coarse output matrix."""
-    formats = {m: packed_format(m, weight_format, stored) for m in graph.matrices if m.role == "layer" or not copy}
-    if copy:
-        formats[graph.head] = Format.int4
-    elif graph.naming.tied:
-        del formats[graph.head]
-    return int(sum(matrix.outputs * matrix.inputs * _BITS[packed] for matrix, packed in formats.items()) / 8)
+class _Part(NamedTuple):
+    name: str
+    outputs: int
+    format: Format
+    codebook: Codebook
 
 
 def _suits_fixed16(matrix: Matrix) -> bool:
@@ -41,7 +37,7 @@ def _suits_fixed16(matrix: Matrix) -> bool:
 
 
 class Packer:
-    """Packs each of a graph's matrices once. Those in `borrowed` are packed already."""
+    """Packs each of a graph's matrices once. A `copy` of a loaded model is given that model's tables, to borrow."""
 
     def __init__(
         self,
@@ -57,45 +53,95 @@ class Packer:
         self._weights = tensors.weights
         self._weight_format = weight_format
         self._float32 = float32
-        self._packed = {tensors.names(matrix): packed for matrix, packed in borrowed.items()}
+        self._copy = bool(borrowed)
+        self._packed = {tensors.names(matrix): [packed] for matrix, packed in borrowed.items()}
 
-    def published_format(self, matrix: Matrix) -> Format:
+    def published_dtypes(self, matrix: Matrix) -> list[DType]:
         """What its size in memory follows, even where an adapter's sums come as float32."""
-        return _holding(map(self._weights.published_dtype, self.tensors.names(matrix)))
+        return _alike(map(self._weights.published_dtype, self.tensors.names(matrix)))
 
-    def matrix(self, matrix: Matrix) -> _kernels.Matrix:
+    def pieces(self, matrix: Matrix, gain: Vector | None = None) -> list[_kernels.Matrix]:
+        """The matrix's outputs in order, split wherever the format changes. `gain` is that of the norm before it."""
         names = self.tensors.names(matrix)
         if names not in self._packed:
-            self._packed[names] = self.pack(matrix, self._target(matrix))
+            runs = groupby(self._parts(matrix), lambda part: (part.format, part.codebook))
+            self._packed[names] = [self._pack(matrix, list(parts), gain) for _, parts in runs]
         return self._packed[names]
 
-    def pack(self, matrix: Matrix, target: Format) -> _kernels.Matrix:
-        packed, first = _kernels.Matrix(self._runtime, target, matrix.outputs, matrix.inputs), 0
-        for name, (_, outputs) in zip(self.tensors.names(matrix), matrix.parts, strict=True):
-            dtype = self._weights.dtype(name)
-            given = target if target in (Format.f32, Format.f16) else Format[dtype]
-            for start, stop in [(0, matrix.inputs)] if matrix.transposed else row_ranges(outputs, matrix.inputs):
-                rows = self._weights.read_rows(name, start, stop)
-                if given.name != dtype:
-                    rows = to_float32(rows, dtype).astype(np.float32 if given == Format.f32 else np.float16)
-                packed.fill(first + start, given, np.ascontiguousarray(rows.T if matrix.transposed else rows))
-            first += outputs
-        return packed
+    def table(self, matrix: Matrix) -> _kernels.Matrix:
+        (whole,) = self.pieces(matrix)
+        return whole
 
-    def _target(self, matrix: Matrix) -> Format:
-        target = packed_format(matrix, self._weight_format, self.published_format(matrix))
-        if target not in (Format.bf16, Format.f16):
-            return target
+    def head_format(self, head: Matrix) -> Format:
+        return self._parts(head)[0].format
+
+    def rounded(self, head: Matrix, target: Format) -> _kernels.Matrix:
+        """A copy of an output matrix, which only ever shortlists a draft's tokens."""
+        return self._pack(head, [_Part(self.tensors.names(head)[0], head.outputs, target, _OWN_ROUNDING)], None)
+
+    def _parts(self, matrix: Matrix) -> list[_Part]:
+        names, parts = self.tensors.names(matrix), []
+        given = _alike(map(self._weights.dtype, names))
+        for name, (_, outputs), published, dtype in zip(
+            names, matrix.parts, self.published_dtypes(matrix), given, strict=True
+        ):
+            target = part_format(matrix, name, published, self._weight_format, copy=self._copy)
+            if target in (Format.bf16, Format.f16):
+                target = self._sixteen_bit_format(matrix, target, dtype)
+            as_stored = target == format_of(published) or target in (*_FLOATS, Format.fixed16)
+            parts.append(
+                _Part(name, outputs, target, CODEBOOKS.get(dtype, Codebook(())) if as_stored else _OWN_ROUNDING)
+            )
+        return parts
+
+    def _sixteen_bit_format(self, matrix: Matrix, published: Format, given: DType) -> Format:
         worth_halving = _suits_fixed16(matrix) and not self._float32
         if worth_halving and self._runtime.fixed16_is_faster:
             return Format.fixed16
-        if _holding(map(self._weights.dtype, self.tensors.names(matrix))) == target:
-            return target
+        if Format[given] == published:
+            return published
         # An adapter's changes are small, and bf16 would round much of them away.
         return Format.f16 if worth_halving else Format.f32
 
+    def _pack(self, matrix: Matrix, parts: Sequence[_Part], gain: Vector | None) -> _kernels.Matrix:
+        _, _, target, codebook = parts[0]
+        outputs, first = sum(part.outputs for part in parts), 0
+        packed = _kernels.Matrix(self._runtime, target, outputs, matrix.inputs, codebook.unit, codebook.entries)
+        importance = _importance(self.tensors.vector(gain)) if gain and codebook == _OWN_ROUNDING else None
+        for part in parts:
+            for start, stop in [(0, matrix.inputs)] if matrix.transposed else row_ranges(part.outputs, matrix.inputs):
+                given, rows = self._rows(part, start, stop)
+                packed.fill(
+                    first + start, given, np.ascontiguousarray(rows.T if matrix.transposed else rows), importance
+                )
+            first += part.outputs
+        return packed
 
-def _holding(dtypes: Iterable[str]) -> Format:
-    """The format that holds all of these exactly."""
-    first, *others = set(dtypes)
-    return Format.f32 if others else Format[first]
+    def _rows(self, part: _Part, start: int, stop: int) -> tuple[Format, NDArray[np.generic]]:
+        """Rows in a format that the part's own takes."""
+        rows, dtype = self._weights.read_rows(part.name, start, stop), self._weights.dtype(part.name)
+        if part.format == Format.coded:
+            return part.format, widened(rows, dtype)
+        if part.format == Format.f16 and dtype != "f16":
+            return part.format, to_float32(rows, dtype).astype(np.float16)
+        if part.format == Format.f32 or (is_quantised(dtype) and part.codebook == _OWN_ROUNDING):
+            return Format.f32, to_float32(rows, dtype)
+        return Format[dtype], rows
+
+
+def _alike(dtypes: Iterable[DType]) -> list[DType]:
+    """The same types, except that floats of several types all become float32, so that they stay one product."""
+    given = list(dtypes)
+    mixed = len({dtype for dtype in given if not is_quantised(dtype)}) > 1
+    return ["f32" if mixed and not is_quantised(dtype) else dtype for dtype in given]
+
+
+def _importance(gain: NDArray[np.float32]) -> NDArray[np.float32] | None:
+    """An input's size follows its gain, and so does the harm of an error in the weights that multiply it."""
+    import os
+
+    power, floor = float(os.environ.get("POWER", 2)), float(os.environ.get("FLOOR", 0.1))
+    with np.errstate(all="ignore"):
+        squares = np.abs(gain) ** power
+        relative = squares / squares.mean() + np.float32(floor)
+    return relative if np.isfinite(relative).all() else None

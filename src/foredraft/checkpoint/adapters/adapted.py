@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import shutil
 import tempfile
@@ -17,6 +16,7 @@ from foredraft.checkpoint.folder import Folder
 from foredraft.checkpoint.generation import read_generation_settings
 from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.checkpoint.protocols import Checkpoint, Weights
+from foredraft.errors import ModelError
 from foredraft.text import Tokenizer
 
 
@@ -24,6 +24,10 @@ class AdaptedCheckpoint(Checkpoint):
     """The base model's config, tokenizer and weights, except where the adapter changes them."""
 
     def __init__(self, base: Checkpoint, adapter: Adapter, name: str) -> None:
+        if base.quantised:
+            raise ModelError(
+                f"{base.name} is quantised, so an adapter cannot be merged exactly; use its 16-bit weights"
+            )
         self.base = base
         self.name = name
         self._adapter = adapter
@@ -35,9 +39,6 @@ class AdaptedCheckpoint(Checkpoint):
                 self.config, adapter.folder.read_config(layout.GENERATION_CONFIG)
             )
         self._own_tokenizer = self._read_tokenizer() if layout.tokenizer_files(adapter.folder.files) else None
-        # Tuning a base model for chat gives it a new end token, which only the adapter's tokenizer records.
-        if self._own_tokenizer and (end := self._own_tokenizer.eos_token_id) is not None:
-            self.generation = dataclasses.replace(self.generation, eos_token_ids=self.generation.eos_token_ids | {end})
 
     def tokenizer(self) -> Tokenizer:
         return self._own_tokenizer or self.base.tokenizer()

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoint.adapters.adapter import Adapter, Update
-from foredraft.checkpoint.protocols import Checkpoint, DType, Weights, to_float32
+from foredraft.checkpoint.dtypes import DType, to_float32
+from foredraft.checkpoint.protocols import Checkpoint, Weights
 from foredraft.errors import ModelError
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
@@ -56,7 +57,7 @@ class MergedWeights(Weights):
     def __init__(self, base: Checkpoint, adapter: Adapter, vocab_size: int | None) -> None:
         """`vocab_size` is the number of rows that the adapter gives the embedding and the head, if it changes them."""
         self._base_name, self._adapter = base.name, adapter
-        self._is_conv1d = base.config.model_type in _CONV1D_MODELS
+        self._is_conv1d = base.config.model_type in _CONV1D_MODELS and base.config.flag("conv1d_weights", default=True)
         with ExitStack() as files:
             self._base = files.enter_context(base.weights())
             self._own = files.enter_context(adapter.tensors())

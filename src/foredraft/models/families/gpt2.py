@@ -29,7 +29,7 @@ def gpt2(config: Config) -> Graph:
         max_context=size(config, "max_position_embeddings", "n_positions", default=1024),
         naming=Naming(("", "transformer."), r"\.attn\.(masked_)?bias$", tied),
     )
-    linear = partial(net.linear, bias=True, transposed=True)
+    linear = partial(net.linear, bias=True, transposed=config.flag("conv1d_weights", default=True))  # not in GGUF
 
     x = net.add(net.embed("wte", width), net.embed("wpe", width, "positions"))
     for index in range(size(config, "num_hidden_layers", "n_layer", default=12, limit=MAX_COUNT)):

@@ -1,0 +1,91 @@
+"""A model in one GGUF file, or in the parts of a split one."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from foredraft.checkpoint.config import Config
+from foredraft.checkpoint.dtypes import is_quantised
+from foredraft.checkpoint.generation import GenerationSettings, read_generation_settings
+from foredraft.checkpoint.gguf.architectures import ARCHITECTURES
+from foredraft.checkpoint.gguf.files import TensorReader, read_parts
+from foredraft.checkpoint.gguf.header import unreadable
+from foredraft.checkpoint.gguf.hyperparameters import Hyperparameters
+from foredraft.checkpoint.gguf.names import views_of
+from foredraft.checkpoint.gguf.vocabulary import Vocabulary
+from foredraft.checkpoint.gguf.weights import GgufWeights
+from foredraft.checkpoint.protocols import Checkpoint, Weights
+from foredraft.errors import ModelError
+from foredraft.text import Tokenizer
+
+_HEADER = "its GGUF header"
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+_IGNORED = ("general.sampling.xtc_probability", "general.sampling.mirostat", "tokenizer.ggml.suppress_tokens")
+
+
+class GgufCheckpoint(Checkpoint):
+    """`path` is the file, or any of its parts. `sampling` overrides its defaults, under generation_config.json's keys."""
+
+    def __init__(self, path: Path, name: str, sampling: Mapping[str, Any] | None = None) -> None:
+        self.name = name
+        self._header = read_parts(path, name)
+        metadata = Config(self._header.metadata, name, _HEADER)
+        architecture = _architecture(metadata)
+        config, naming = ARCHITECTURES[architecture](Hyperparameters(self._header, metadata, architecture))
+        self._views = views_of(self._header, naming, config.get("head_dim", 0), name)
+        self._vocabulary = Vocabulary(metadata)
+
+        sizes: Counter[str] = Counter()
+        for view in self._views.values():
+            sizes[view.tensor.dtype] += math.prod(view.shape)
+        self.quantised = any(map(is_quantised, sizes))
+        usual = sizes.most_common(1)[0][0]
+        self.config = Config(config | {"dtype": "float32" if usual == "f32" else usual}, name, _HEADER)
+        self.generation = self._generation(metadata, sampling or {})
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._vocabulary.files(), self.name)
+
+    def weights(self) -> Weights:
+        return GgufWeights(self._views, TensorReader(self._header, self.name), self.name)
+
+    def version(self) -> list[Any]:
+        try:
+            paths = sorted({tensor.path.resolve() for tensor in self._header.tensors.values()})
+            return [(str(path), path.stat().st_size, path.stat().st_mtime) for path in paths]
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+
+    def _generation(self, metadata: Config, overrides: Mapping[str, Any]) -> GenerationSettings:
+        stated = {key: metadata.get(f"general.sampling.{own}") for key, own in _SAMPLING.items()}
+        settings = read_generation_settings(self.config, Config({**stated, **overrides}, self.name, _HEADER))
+        ignored = [*settings.ignored, *filter(metadata.get, _IGNORED)]
+        return dataclasses.replace(settings, eos_token_ids=self._vocabulary.end_tokens(), ignored=ignored)
+
+
+def _architecture(metadata: Config) -> str:
+    name, kind = metadata.source, metadata.get("general.type")
+    if kind == "adapter":
+        raise ModelError(f"{name} is a LoRA adapter in GGUF; give the model, and the adapter as peft saved it")
+    if kind == "imatrix":
+        raise ModelError(f"{name} is only an importance matrix; give the model's own GGUF file")
+    architecture = metadata.text("general.architecture")
+    if kind in ("mmproj", "projector") or architecture == "clip":
+        raise ModelError(f"{name} is only a vision or audio projector; give the language model's GGUF file")
+    if architecture not in ARCHITECTURES:
+        raise ModelError(
+            f"{name}: the {architecture!r:.40} architecture is not supported in a GGUF file; "
+            "use the model's safetensors checkpoint, which transformers may run"
+        )
+    return architecture
