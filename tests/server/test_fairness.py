@@ -92,7 +92,7 @@ def test_a_client_that_falls_behind_gets_all_of_its_stream(scripted):
 
 @contextmanager
 def slow_to_prepare():
-    """A server where a prompt that starts with "slow" is held in the tokenizer. Yields it, those prompts, and a gate."""
+    """A server whose tokenizer holds prompts that start with "slow". Yields it, those prompts, and their gate."""
     rig, inside, gate = Rig(LETTERS), [], threading.Event()
     tokenize = rig.session.tokenize
 

@@ -154,7 +154,7 @@ def _sample_chats(chat: Chat, named: Mapping[str, str]) -> str:
     texts, fixed = [], {**named, "documents": None, "add_generation_prompt": False}
     for roles in _SAMPLE_ROLES:
         messages = [{"role": role, "content": "x", "name": "x", "tool_call_id": "123456789"} for role in roles]
-        for tools in (None, []):  # a template for tools may insist on a list
+        for tools in (None, list[Any]()):  # a template for tools may insist on a list
             variables = {**fixed, "messages": messages, "tools": tools}
             with suppress(RequestError):
                 texts.append(replace(chat, variables=variables).render(100_000))

@@ -63,7 +63,7 @@ class Matcher:
     def __init__(self, grammar: Grammar, stop_ids: frozenset[int]) -> None:
         self._grammar = grammar
         self._stop_bits = sum(1 << token for token in stop_ids if 0 <= token < grammar.vocab_size)
-        self._places = {(): self._place_of(grammar.start.deep_copy())}
+        self._places: dict[tuple[int, ...], _Place] = {(): self._place_of(grammar.start.deep_copy())}
         """The place after the emitted text, and after each drafted branch that has been asked about."""
         self._unread: tuple[int, ...] = ()
         """Emitted tokens that `_places` does not start from yet."""

@@ -38,7 +38,7 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    body: Schema | None = Field(None, alias="schema")
+    body: Schema | None = Field(default=None, alias="schema")
 
     @model_validator(mode="after")
     def _type_agrees(self) -> ResponseFormat:
@@ -57,7 +57,7 @@ class StructuredOutputs(Fields):
         "disable_additional_properties": 'put "additionalProperties": false in the schema',
     }
 
-    body: Schema | None = Field(None, alias="json")
+    body: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None

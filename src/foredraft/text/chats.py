@@ -25,7 +25,7 @@ class ChatEncoder:
         self._markers = Markers(sample, named, encoder.added, special)
         # Any text may give the unknown token.
         unknown = getattr(encoder.backend.model, "unk_token", None) or named.get("unk_token")
-        self._marker_ids = {encoder.backend.token_to_id(text): text for text in self._markers.tokens - {unknown}}
+        self._marker_ids = {_id_of(text, encoder.backend): text for text in self._markers.tokens - {unknown}}
 
     def encode(self, chat: Chat, text: str, context: int, cache: TurnCache | None) -> list[int]:
         """The ids of `text`, which `chat` rendered. Unless a message spells a marker, they are the tokenizer's own."""
@@ -64,9 +64,15 @@ class ChatEncoder:
             for token, text in self._marker_ids.items()
             if original.model.token_to_id(text) is not None
         }
-        meanings |= {backend.token_to_id(token.content): [original.token_to_id(text)] for text, token in added.items()}
+        meanings |= {_id_of(token.content, backend): [_id_of(text, original)] for text, token in added.items()}
         longest = max(self._encoder.max_token_chars, *map(len, aliases.values()))
         return aliases, Encoder(backend, self._encoder.name, longest), meanings
+
+
+def _id_of(added: str, backend: tokenizers.Tokenizer) -> int:
+    token = backend.token_to_id(added)
+    assert token is not None
+    return token
 
 
 def render_within(chat: Chat, encoder: Encoder, context: int) -> str:

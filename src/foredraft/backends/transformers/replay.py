@@ -19,7 +19,6 @@ from foredraft.backends.transformers import library
 from foredraft.backends.transformers.library import Network, State
 from foredraft.backends.transformers.model import TorchModel
 from foredraft.core import Feed
-from foredraft.engine.prefixes import shared_length
 
 _MOST_REPLAYED = 8
 """With more tokens than this to read again, they get a pass of their own, which moves the kept state on."""
@@ -47,7 +46,8 @@ class Reading:
 
     def cut_to(self, text: Sequence[int]) -> Reading | None:
         """A reading of as much of this text as `text` shares, if the state can go back that far."""
-        length = shared_length(self.text, text)
+        differences = (index for index, (a, b) in enumerate(zip(self.text, text, strict=False)) if a != b)
+        length = next(differences, min(len(self.text), len(text)))
         if length == len(self.text):
             return self
         state = library.rewound(self.state, length) if length else None
