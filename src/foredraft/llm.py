@@ -21,7 +21,8 @@ log = logging.getLogger("foredraft")
 class LLM:
     """A language model that generates by speculative sampling, with exactly its own distribution.
 
-    `model` is a Hugging Face Hub id, a folder, or a model that transformers has loaded, with its `tokenizer`.
+    `model` is a Hugging Face Hub id, a folder, a GGUF file, `owner/model-GGUF:TAG`, `ollama:NAME`, or a model that
+    transformers has loaded, with its `tokenizer`.
     `adapter` names a PEFT LoRA to merge into it. The defaults are the fastest setting. An LLM may be used from several
     threads at once, and their requests then share passes. docs/usage.md describes every argument and option.
     """

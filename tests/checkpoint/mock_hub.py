@@ -60,7 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, error="RevisionNotFound")
         files = hub.commits[commit]
         if not file:
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            sizes = {name: {"size": len(data)} if "blobs=true" in self.path else {} for name, data in files.items()}
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} | sizes[name] for name in files]}
             return self._reply(200, json.dumps(info).encode())
         if hub.gated:
             return self._reply(401, error="GatedRepo")

@@ -41,7 +41,7 @@ def _quantise(method):
 UNUSABLE = [
     pytest.param(damage, phrase, id=phrase)
     for damage, phrase in [
-        (_keep_only("tiny-Q4_K_M.gguf"), "GGUF"),
+        (_keep_only("mmproj-F16.gguf"), "no language model in GGUF"),
         (_keep_only("adapter_config.json", "adapter_model.safetensors"), "'peft_type' to None"),
         (_keep_only("README.md"), "no config.json"),
         (_rename_weights("pytorch_model.bin"), "only pickled"),

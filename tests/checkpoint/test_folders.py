@@ -27,15 +27,15 @@ def test_a_relative_folder_wins_over_the_hub_and_survives_a_change_of_directory(
         assert "lm_head.weight" in weights
 
 
-def test_a_folder_loads_without_importing_the_hub_client_or_its_own_code(tmp_path):
+def test_a_folder_loads_without_importing_the_hub_client_gguf_or_its_own_code(tmp_path):
     write_checkpoint(tmp_path, auto_map={"AutoModelForCausalLM": "modeling.Model"})
     (tmp_path / "modeling.py").write_text("raise SystemExit(1)")
     (tmp_path / "pytorch_model.bin").write_text("not a pickle")
     script = (
         "import sys; from foredraft.checkpoint import open_checkpoint;"
-        "open_checkpoint(sys.argv[1]).weights().close(); print('huggingface_hub' in sys.modules)"
+        "open_checkpoint(sys.argv[1]).weights().close(); print(sys.modules.keys() & {'huggingface_hub', 'gguf'})"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "False\n"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize(("damage", "phrase"), UNUSABLE)
@@ -66,8 +66,10 @@ def test_nonsense_names_are_refused(name, phrase):
         open_checkpoint(name)
 
 
-@pytest.mark.parametrize(("file", "phrase"), [("model.safetensors", "is a file"), ("tiny.gguf", "GGUF")])
-def test_a_file_is_not_a_folder(tmp_path, file, phrase):
+@pytest.mark.parametrize(
+    ("file", "phrase"), [("model.safetensors", "is a file"), ("tiny.gguf", "begin as a GGUF file")]
+)
+def test_a_file_must_be_gguf(tmp_path, file, phrase):
     (tmp_path / file).touch()
     with refused(phrase):
         open_checkpoint(tmp_path / file)

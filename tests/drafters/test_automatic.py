@@ -125,6 +125,7 @@ def test_no_sibling_is_fetched_for_the_smallest_model_or_another_choice(load, ar
         ("Qwen/Qwen3-8B-Base+someone/lora", "qwen3", 151_936, True, "Qwen/Qwen3-0.6B-Base"),
         ("google/gemma-4-E4B-it", "gemma4_text", 262_144, True, None),
         ("someone/llama-2", "llama", 32_000, True, None),
+        ("someone/llama-without-a-size", "llama", None, True, None),
     ],
 )
 def test_a_base_model_gets_a_base_sibling_and_a_stranger_none(name, model_type, vocab_size, chat, sibling):

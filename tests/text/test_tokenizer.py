@@ -149,6 +149,8 @@ def test_shares_ids_with(tmp_path):
     assert shared(base, variant("same"))
     assert shared(base, extended)
     assert not shared(extended, variant("renamed", added=["<b>"]))
+    assert shared(variant("marks", added=["▁▁▁"]), variant("spaces", added=["   "]))
+    assert not shared(variant("more marks", added=["▁▁▁▁"]), variant("spaces", added=["   "]))
     assert not shared(base, variant("swapped", edit=lambda vocab: vocab.update(n=vocab["o"], o=vocab["n"])))
     assert not shared(base, variant("larger", edit=lambda vocab: vocab.update(word=len(vocab))))
 

@@ -47,6 +47,8 @@ class GenerationSettings:
     eos_token_ids: frozenset[int]
     ignored: list[str]
     """The keys that would change what transformers generates, but that Foredraft does not apply."""
+    stops: tuple[str, ...] = ()
+    """Texts that end a reply. Those that spell a special token are applied."""
 
 
 def read_generation_settings(config: Config, generation: Config | None) -> GenerationSettings:

@@ -19,7 +19,11 @@ from foredraft.checkpoint import layout
 from foredraft.checkpoint.folder import FileCheck, Folder, files_in
 from foredraft.errors import ModelError
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubError(ModelError):
+    """The Hub could not be asked, or did not give what it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Snapshot(Folder):
             if absent := set(missing) - self.files:
                 raise ModelError(f"{self.name} has no {min(absent)}; use a model with complete safetensors weights")
             print(f"Downloading the weights of {self.name}", file=sys.stderr)
-            _download(self.name, self.path.name, missing)
+            download(self.name, self.path.name, missing)
         # Only a download by branch moves the cache's branch, so offline runs keep the older commit until now.
         if _cached_path(self.name, self.revision) != self.path:
             with contextlib.suppress(ModelError):
-                _download(self.name, self.revision, layout.small_files(self.files)[:1])
+                download(self.name, self.revision, layout.small_files(self.files)[:1])
 
     def _remedy(self, file: str) -> str:
         return f"run `hf download {self.name} {file} --revision {self.revision} --force-download`"
@@ -50,12 +54,13 @@ class Snapshot(Folder):
 def open_snapshot(repo: str, revision: str, check: FileCheck) -> Snapshot:
     """Download a repository's small files, all from one commit. If the Hub does not answer, use the cache."""
     cached = _cached_snapshot(repo, revision, check)
-    if cached and _COMMIT.fullmatch(revision) and _has_weights(cached):
+    if cached and COMMIT.fullmatch(revision) and _has_weights(cached):
         return cached
     try:
-        commit, files = _list_files(repo, revision, retry=cached is None)
+        commit, sizes = list_files(repo, revision, retry=cached is None)
+        files = frozenset(sizes)
         check(repo, files)
-        paths = _download(repo, commit, layout.small_files(files))
+        paths = download(repo, commit, layout.small_files(files))
     except ModelError as failure:
         if cached is None:
             raise
@@ -89,12 +94,13 @@ def _has_weights(cached: Snapshot) -> bool:
     return False
 
 
-def _list_files(repo: str, revision: str, *, retry: bool) -> tuple[str, frozenset[str]]:
-    """The revision's commit and files. This is the request of `model_info`, which would not retry a 429 or a 503."""
+def list_files(repo: str, revision: str, *, retry: bool) -> tuple[str, dict[str, int]]:
+    """The revision's commit, and its files' sizes. This is `model_info`, which would not retry a 429 or a 503."""
     with _explained(repo, revision):
         response = http_backoff(
             "GET",
             f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}",
+            params={"blobs": "true"},
             headers=build_hf_headers(),
             timeout=constants.HF_HUB_ETAG_TIMEOUT,
             retry_on_exceptions=(),  # with no network, each start would wait for a draft that cannot come
@@ -102,13 +108,14 @@ def _list_files(repo: str, revision: str, *, retry: bool) -> tuple[str, frozense
         )
         hf_raise_for_status(response)
         listing = response.json()
-        commit, files = str(listing.get("sha")), frozenset(file["rfilename"] for file in listing.get("siblings", ()))
-    if not _COMMIT.fullmatch(commit):
-        raise ModelError(f"{repo}: {constants.ENDPOINT} named no commit; check HF_ENDPOINT and any proxy")
-    return commit, files
+        commit = str(listing.get("sha"))
+        sizes = {str(file["rfilename"]): int(file.get("size") or 0) for file in listing.get("siblings", ())}
+    if not COMMIT.fullmatch(commit):
+        raise HubError(f"{repo}: {constants.ENDPOINT} named no commit; check HF_ENDPOINT and any proxy")
+    return commit, sizes
 
 
-def _download(repo: str, revision: str, files: Iterable[str]) -> list[Path]:
+def download(repo: str, revision: str, files: Iterable[str]) -> list[Path]:
     with _explained(repo, revision):
         return [Path(hf_hub_download(repo, file, revision=revision)) for file in files]
 
@@ -119,7 +126,7 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ModelError(_explain(error, repo, revision)) from error
+        raise HubError(_explain(error, repo, revision)) from error
 
 
 def _explain(error: BaseException, repo: str, revision: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from foredraft.checkpoint.config import Config
 from foredraft.checkpoint.folder import Folder
@@ -18,6 +18,7 @@ INDEX = "model.safetensors.index.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+OLLAMA_PREFIX = "ollama:"
 
 _TOKENIZER_FILE = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
@@ -26,8 +27,25 @@ _TOKENIZER_FILE = re.compile(
 _SHARD_NAME = re.compile(r"[^/\\:\x00-\x1f]{1,200}\.safetensors")
 _PICKLE_NAME = re.compile(r"pytorch_model.*\.bin|.*\.(pt|pth|ckpt)")
 _QUANTISER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
-_USE_ORIGINAL = "use the original bf16, f16 or f32 model, which can be loaded as int8 or int4 weights"
+_USE_ORIGINAL = "use a GGUF file, or the original bf16, f16 or f32 model, which can be loaded as int8 or int4 weights"
 _LOAD_YOURSELF = "pass LLM a model that you loaded with transformers"
+
+
+class OnlyGguf(ModelError):
+    """The files hold GGUF weights, and no safetensors."""
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def has_safetensors(files: Collection[str]) -> bool:
+    return WEIGHTS in files or INDEX in files
+
+
+def has_chat_template(folder: Folder) -> bool:
+    has_file = any("chat_template" in file for file in tokenizer_files(folder.files))
+    return has_file or bool(folder.read_config(TOKENIZER_CONFIG).get("chat_template"))
 
 
 def tokenizer_files(files: Collection[str]) -> list[str]:
@@ -42,7 +60,7 @@ def small_files(files: Collection[str]) -> list[str]:
 
 
 def is_adapter(files: Collection[str]) -> bool:
-    return ADAPTER_CONFIG in files and WEIGHTS not in files and INDEX not in files
+    return ADAPTER_CONFIG in files and not has_safetensors(files)
 
 
 def check_adapter_files(source: str, files: Collection[str]) -> None:
@@ -59,9 +77,9 @@ def check_files(source: str, files: Collection[str]) -> None:
     if is_adapter(files):
         check_adapter_files(source, files)
         return
-    if WEIGHTS not in files and INDEX not in files:
-        if any(file.lower().endswith(".gguf") for file in files):
-            raise ModelError(f"{source} holds GGUF weights, which are not supported; {_USE_ORIGINAL}")
+    if not has_safetensors(files):
+        if any(map(is_gguf, files)):
+            raise OnlyGguf(f"{source} has only GGUF weights; give one of those files")
         if any(_PICKLE_NAME.fullmatch(file) for file in files):
             raise ModelError(
                 f"{source} has only pickled weights (.bin or .pt), which can run code; convert them to safetensors"
@@ -90,6 +108,11 @@ def check_config(config: Config) -> None:
 
 def _quantised(source: str, method: str) -> ModelError:
     return ModelError(f"{source} is already quantised ({method} format); {_USE_ORIGINAL}, or {_LOAD_YOURSELF}")
+
+
+def shards_of(folder: Folder) -> Mapping[str, set[str] | None]:
+    """The files that hold the weights, each with its tensors' names if an index lists them."""
+    return read_index(folder) if INDEX in folder.files and WEIGHTS not in folder.files else {WEIGHTS: None}
 
 
 def read_index(folder: Folder) -> dict[str, set[str]]:

@@ -23,15 +23,17 @@ class FolderCheckpoint(Checkpoint):
         generation = folder.read_config(layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in folder.files else None
         self.generation = read_generation_settings(self.config, generation)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return layout.has_chat_template(self.folder)
+
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.folder.path, self.name)
 
     def weights(self) -> Weights:
-        folder = self.folder
-        sharded = layout.INDEX in folder.files and layout.WEIGHTS not in folder.files
-        shards = layout.read_index(folder) if sharded else {layout.WEIGHTS: None}
-        folder.fetch_weights(shards)
-        return SafetensorsWeights(folder, shards)
+        shards = layout.shards_of(self.folder)
+        self.folder.fetch_weights(shards)
+        return SafetensorsWeights(self.folder, shards)
 
     def version(self) -> list[Any]:
         return self.folder.version()

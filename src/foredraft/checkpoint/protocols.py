@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -21,6 +22,8 @@ class Checkpoint(Protocol):
     config: Config
     generation: GenerationSettings
     quantised: bool = False
+    gguf_file: Path | None = None
+    """Where the weights are, if they are in GGUF, which only our own executors read."""
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, with its chat template."""

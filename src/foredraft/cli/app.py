@@ -12,11 +12,12 @@ from foredraft.cli.chat import chat
 from foredraft.cli.check import check
 from foredraft.cli.flags import with_flag_groups
 from foredraft.cli.generate import generate
+from foredraft.cli.models import models
 from foredraft.cli.serve import serve
 from foredraft.cli.terminal import Output, report_error, showing_notices
 from foredraft.errors import ForedraftError
 
-COMMANDS = (generate, chat, serve, bench, check)
+COMMANDS = (generate, chat, serve, bench, check, models)
 
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 # Older releases of typer take this class from click and newer ones have their own, but none exports it.

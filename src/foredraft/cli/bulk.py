@@ -126,9 +126,11 @@ def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resolved(name: str) -> str:
-    """A folder's real path, or a Hub id as it is."""
-    folder = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    return os.path.realpath(folder) if os.path.isdir(folder) else name  # noqa: PTH112 (nor does this raise)
+    """The real path of a file or a folder, with any tag. Other names stay as they are."""
+    source, colon, tag = name.rpartition(":")
+    if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (Path's raise for an odd name)
+        return os.path.realpath(path)
+    return _resolved(source) + colon + tag if source and not name.startswith("ollama:") else name
 
 
 def _adapter_version(name: str) -> str:

@@ -35,7 +35,9 @@ _output = functools.partial(_option, "Output")
 class ModelFlags:
     """The arguments of `LLM`. They are checked when the model is loaded."""
 
-    model: Annotated[str, _model("MODEL", "A Hub id or a folder.", "--model", "-m")] = DEFAULT_MODEL
+    model: Annotated[
+        str, _model("MODEL", "A Hub id, a folder, a GGUF file, owner/model-GGUF:TAG or ollama:NAME.", "--model", "-m")
+    ] = DEFAULT_MODEL
     adapter: Annotated[str | None, _model("LORA", "A PEFT LoRA to merge into it: a Hub id or a folder.")] = None
     draft: Annotated[
         list[str] | None,

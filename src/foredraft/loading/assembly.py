@@ -45,7 +45,9 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
     Of the ranks that share a model, only the first returns. The others follow it until it has finished, and then exit.
     """
     if not isinstance(model, (str, os.PathLike, LoadedModel)) or isinstance(model, type):
-        raise RequestError(f"model is {shown(model)}; it must be a Hub id, a folder or a transformers model")
+        raise RequestError(
+            f"model is {shown(model)}; it must be a Hub id, a folder, a GGUF file or a transformers model"
+        )
     check_tokenizer(model, settings.tokenizer)
     origin: OpenedModel
     if not isinstance(model, LoadedModel):

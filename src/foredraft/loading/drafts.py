@@ -5,11 +5,13 @@ from __future__ import annotations
 import difflib
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foredraft import machine
 from foredraft.backends import Deployment
+from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.core import Array
 from foredraft.drafters import (
@@ -43,6 +45,10 @@ _MOST_PADDING = 0.02
 
 def place_named_drafts(settings: Settings, backends: Backends, target: Placement) -> dict[object, Placement]:
     """Find the draft models that the user named, so that an unusable one fails before the target is downloaded."""
+    if "self" in settings.drafts and isinstance(target.origin, Checkpoint) and target.origin.quantised:
+        raise RequestError(
+            f"draft 'self' is an int4 copy, and {target.origin.name} is quantised already; use auto, or a smaller model"
+        )
     if "self" in settings.drafts and settings.weights == "int4":
         raise RequestError("draft 'self' is an int4 copy, so it cannot speed up int4 weights; choose another draft")
     origins: dict[object, OpenedModel] = {}
@@ -52,6 +58,15 @@ def place_named_drafts(settings: Settings, backends: Backends, target: Placement
         elif isinstance(draft, LoadedModel) and not isinstance(draft, UserDrafter):
             origins[draft] = backends.adopt(draft)
     return {choice: backends.place_draft(origin, target) for choice, origin in origins.items()}
+
+
+def copy_pays(target: Checkpoint, target_bytes: int, native: CpuBackend) -> bool:
+    """Whether an int4 copy is a good draft for a target that reads `target_bytes` in a pass."""
+    if target.quantised:
+        return False
+    needed, available = native.memory_needed(target, "int4", copy=True), machine.available_memory()
+    fits = available is None or 2 * needed <= available  # as much again stays free for caches
+    return fits and target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
 
 
 def _open_draft(name: str | os.PathLike[str]) -> Checkpoint:
@@ -101,15 +116,24 @@ class DraftLoader:
 
     def sibling(self) -> str | None:
         """The draft model that `auto` would choose, if there is one."""
+        name = self._published_sibling()
+        return name and next((placement.origin.name for placement, _ in self._nearby(name)), name)
+
+    def _published_sibling(self) -> str | None:
         return sibling_of(self.placement.origin, self.target.model.parameters, chat=self.tokenizer.has_chat_template)
 
     def _automatic(self) -> list[DraftSource]:
         """The first of these that can be had: a sibling, the int4 copy, a small model of another family."""
-        choices = self.sibling, self._copy_if_it_pays, self._stranger_if_it_pays
+        choices = self._published_sibling, self._copy_if_it_pays, self._stranger_if_it_pays
         for name in filter(None, (choose() for choose in choices)):
             described = "an int4 copy of the model" if name == "self" else name
             try:
-                source = self._self_copy() if name == "self" else self._model(self._place(name))
+                if name == "self":
+                    source = self._self_copy()
+                else:
+                    placement, tokenizer = next(self._nearby(name), None) or (self._place(name), None)
+                    described = name if tokenizer is None else placement.origin.name
+                    source = self._model(placement, tokenizer)
             except ModelError as error:
                 log.warning("Carrying on without the draft model, %s: %s", described, error)
             else:
@@ -121,30 +145,43 @@ class DraftLoader:
     def _place(self, name: str) -> Placement:
         return self.backends.place_draft(open_checkpoint(name), self.placement)
 
+    def _nearby(self, hub_id: str) -> Iterator[tuple[Placement, Tokenizer]]:
+        """For a GGUF target, the usable copies of a published model that need no download, the best first."""
+        target = self.placement.origin
+        if not isinstance(target, Checkpoint) or target.gguf_file is None:
+            return
+        from foredraft.loading.nearby import copies_of  # it imports the gguf package
+
+        for copy in copies_of(hub_id, target.gguf_file):
+            try:
+                checkpoint = copy.open()
+                tokenizer = checkpoint.tokenizer()
+                if hub_id != self._published_sibling() or tokenizer.shares_ids_with(self.tokenizer):
+                    yield self.backends.place_draft(checkpoint, self.placement), tokenizer
+            except ModelError as error:
+                log.warning("Passing over a draft: %s", error)
+
     def _copy_if_it_pays(self) -> str | None:
         origin = self.placement.origin
         if "self" in self.settings.drafts or self.running.backend != "native" or not isinstance(origin, Checkpoint):
             return None
-        target_bytes, available = self.target.model.weight_bytes, machine.available_memory()
-        needed = self.backends.native.memory_needed(origin, "int4", copy=True)
-        fits = available is None or 2 * needed <= available  # as much again stays free for caches
-        pays = target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
-        return "self" if fits and pays else None
+        return "self" if copy_pays(origin, self.target.model.weight_bytes, self.backends.native) else None
 
     def _stranger_if_it_pays(self) -> str | None:
         """On a GPU, a deep model's step takes long however small it is."""
         if self.running.device != "cpu" or "self" in self.settings.drafts:
             return None
         stranger = stranger_for(self.target.model.weight_bytes, chat=self.tokenizer.has_chat_template)
-        return None if stranger == self.sibling() else stranger
+        return None if stranger == self._published_sibling() else stranger
 
     def _self_copy(self) -> DraftSource:
         copy = replace(self.placement, weights="int4", draft=True, copy=True)
         return SelfSource(self.backends.load(copy).model, self.target)
 
-    def _model(self, placement: Placement) -> DraftSource:
+    def _model(self, placement: Placement, tokenizer: Tokenizer | None = None) -> DraftSource:
         origin = placement.origin
-        tokenizer = read_tokenizer(origin) if isinstance(origin, Checkpoint) else self._borrowed_tokenizer(origin)
+        if tokenizer is None:
+            tokenizer = read_tokenizer(origin) if isinstance(origin, Checkpoint) else self._borrowed_tokenizer(origin)
         running = self.backends.load(placement)
         model = running.model
         if running.backend != self.running.backend:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 from itertools import takewhile
@@ -15,6 +16,8 @@ from foredraft.text import Tokenizer
 
 if TYPE_CHECKING:
     from foredraft.backends.transformers.library import Network
+
+log = logging.getLogger("foredraft")
 
 _REPLY = "A sample reply."
 
@@ -55,7 +58,17 @@ def end_tokens(model: OpenedModel, tokenizer: Tokenizer) -> frozenset[int]:
     """The tokens that end a reply. A model tuned for chat often keeps its base's configs, which lack the new one."""
     known = model.generation.eos_token_ids | {end for end in [tokenizer.eos_token_id] if end is not None}
     closing = _closing_tokens(tokenizer)
-    return known if known.intersection(closing) else known.union(closing[:1])
+    ends = known if known.intersection(closing) else known.union(closing[:1])
+    return ends | _stop_tokens(model, tokenizer, ends)
+
+
+def _stop_tokens(model: OpenedModel, tokenizer: Tokenizer, ends: frozenset[int]) -> set[int]:
+    """The special tokens among the model's stop strings. Any other that is not an end token gets a notice."""
+    covered = {tokenizer.token_bytes(end).decode(errors="replace") for end in ends}
+    tokens = {stop: tokenizer.special_id(stop) for stop in model.generation.stops if stop not in covered}
+    if texts := [shown(stop) for stop, token in tokens.items() if token is None]:
+        log.warning("%s stops at %s, which Foredraft does only if given as `stop`.", model.name, ", ".join(texts[:8]))
+    return {token for token in tokens.values() if token is not None}
 
 
 def _closing_tokens(tokenizer: Tokenizer) -> list[int]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("foredraft")
 
 _INSTALL = how_to_install("transformers")
+_USE_SAFETENSORS = "give the model's safetensors checkpoint"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Backends:
 
     @cached_property
     def transformers(self) -> TransformersBackend:
-        if not _has_transformers():
+        if not has_transformers():
             cause = self._settings.needs_transformers or "this model"
             raise ModelError(f"{cause} needs the transformers backend; {_INSTALL}")
         try:
@@ -70,6 +71,9 @@ class Backends:
         if isinstance(origin, UsersModel):
             _check_users_model(settings, origin)
             return Placement(origin, origin.network.max_context, str(origin.network.device))
+        if origin.gguf_file:
+            _check_gguf_target(settings, origin)
+            return self._natively(origin, _kept_weights(origin, "weights", settings.weights), instead=_USE_SAFETENSORS)
         if settings.needs_native:
             return self._natively(origin, settings.weights, instead=f"drop {settings.needs_native}")
         device = self._target_device(origin)
@@ -88,6 +92,12 @@ class Backends:
                 raise RequestError("a draft that is already loaded keeps its weights; drop draft_weights")
             return Placement(origin, origin.network.max_context, str(origin.network.device), draft=True)
         weights, device = settings.draft_weights, target.device or "cpu"
+        if origin.gguf_file:
+            if settings.compile_draft:
+                raise ModelError(f"{origin.name} is GGUF, which transformers does not run; drop compile_draft")
+            weights = ("original" if origin.quantised else "int8") if weights == "auto" else weights
+            weights = _kept_weights(origin, "draft_weights", weights)
+            return self._natively(origin, weights, draft=True, instead=_USE_SAFETENSORS)
         if weights not in ("auto", "original"):
             return self._natively(origin, weights, draft=True, instead="drop draft_weights")
         if device == "cpu" and not settings.compile_draft:
@@ -119,8 +129,8 @@ class Backends:
         try:
             graph = graph_for(checkpoint.config)
         except Unsupported as error:
-            if instead or not _has_transformers():
-                steps = ", and ".join(filter(None, [instead, "" if _has_transformers() else _INSTALL]))
+            if instead or not has_transformers():
+                steps = ", and ".join(filter(None, [instead, "" if has_transformers() else _INSTALL]))
                 cause = f"{checkpoint.name}: {error.feature} is not supported by the native backend"
                 raise ModelError(f"{cause}; to use transformers, {steps}") from None
             raise
@@ -155,8 +165,24 @@ class Backends:
             return False
 
 
-def _has_transformers() -> bool:
+def has_transformers() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers", "accelerate"))
+
+
+def _check_gguf_target(settings: Settings, checkpoint: Checkpoint) -> None:
+    if asked := settings.needs_transformers:
+        cause = f"{checkpoint.name} is GGUF, which runs only on the native backend"
+        raise RequestError(f"{cause}; drop {asked}, or {_USE_SAFETENSORS}")
+
+
+def _kept_weights(checkpoint: Checkpoint, argument: str, weights: str) -> str:
+    """Quantising twice would add the errors of both."""
+    if not checkpoint.quantised or weights == "original":
+        return weights
+    log.warning(
+        "%s is quantised already, so it keeps its values and %s %r is ignored.", checkpoint.name, argument, weights
+    )
+    return "original"
 
 
 def _check_users_model(settings: Settings, model: UsersModel) -> None:

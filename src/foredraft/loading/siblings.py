@@ -47,6 +47,8 @@ _SIBLINGS = (
     ),
     _Sibling(("olmo2", "olmo3"), (100_278, 100_352), 6e9, "allenai/OLMo-2-0425-1B-Instruct", "allenai/OLMo-2-0425-1B"),
 )
+_GEMMA_VOCAB_SIZE = 262_144
+"""Its multimodal configs leave the size out."""
 _SMALLEST_FOR_A_STRANGER = 1_500_000_000
 """Bytes that the target reads in a pass. A stranger guesses less well than a sibling, so it may cost only a tenth."""
 
@@ -54,9 +56,11 @@ _SMALLEST_FOR_A_STRANGER = 1_500_000_000
 def sibling_of(model: OpenedModel, parameters: int, *, chat: bool) -> str | None:
     """The Hub id of a clearly smaller model of the same family, if one is known."""
     config = text_config(model.config)
-    vocab_size = config.get("vocab_size")  # Gemma's multimodal configs leave out the usual one
+    vocab_size = config.get("vocab_size")
+    if vocab_size is None and config.model_type.startswith("gemma"):
+        vocab_size = _GEMMA_VOCAB_SIZE
     for sibling in _SIBLINGS:
-        if config.model_type in sibling.model_types and vocab_size in (None, *sibling.vocab_sizes):
+        if config.model_type in sibling.model_types and vocab_size in sibling.vocab_sizes:
             # Qwen's base models carry a chat template too. An adapter's name follows a plus.
             is_base = not chat or re.search(r"-base\b", PurePath(model.name.partition("+")[0]).name.lower())
             return None if parameters < sibling.smallest_target else sibling.base if is_base else sibling.chat

@@ -94,8 +94,14 @@ class Tokenizer:
         return next((token for token in self._special if self._entries.get(token) == text), None)
 
     def shares_ids_with(self, other: Tokenizer) -> bool:
-        """Whether the two vocabularies are the same, but for added tokens that only one of them has."""
-        if len(other._entries) > len(self._entries):
-            return other.shares_ids_with(self)
-        extra = self._entries.keys() - other._entries.keys()
-        return other._entries.items() <= self._entries.items() and extra <= self._added
+        """Whether each id means the same in both vocabularies, but for added tokens that only one of them has."""
+        ours, theirs = self._entries, other._entries
+        if not (ours.keys() - theirs.keys() <= self._added and theirs.keys() - ours.keys() <= other._added):
+            return False
+        respelled = (token for token, entry in ours.items() if theirs.get(token, entry) != entry)
+        return all(self._meaning(token) == other._meaning(token) for token in respelled)
+
+    def _meaning(self, token: int) -> bytes:
+        """GGUF's converter writes an added token with spaces in place of SentencePiece's mark."""
+        entry = self._entries[token]
+        return self._speller.spell(entry.replace("▁", " ") if token in self._added else entry)

@@ -12,7 +12,6 @@ from foredraft.checkpoint import layout
 from foredraft.checkpoint.adapters.adapter import Adapter
 from foredraft.checkpoint.adapters.merging import EMBEDDING, HEAD, MergedWeights
 from foredraft.checkpoint.config import Config
-from foredraft.checkpoint.folder import Folder
 from foredraft.checkpoint.generation import read_generation_settings
 from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.checkpoint.protocols import Checkpoint, Weights
@@ -30,6 +29,7 @@ class AdaptedCheckpoint(Checkpoint):
             )
         self.base = base
         self.name = name
+        self.gguf_file = base.gguf_file
         self._adapter = adapter
         self.config_changes = _config_changes(adapter)
         self.config = _changed(base.config, self.config_changes)
@@ -54,7 +54,7 @@ class AdaptedCheckpoint(Checkpoint):
         own = self._adapter.folder
         folders = [self.base.folder, own] if isinstance(self.base, FolderCheckpoint) else [own]
         settings = next((f for f in reversed(folders) if layout.TOKENIZER_CONFIG in f.files), own)
-        templates = next((folder for folder in reversed(folders) if _has_template(folder)), own)
+        templates = next((folder for folder in reversed(folders) if layout.has_chat_template(folder)), own)
         with tempfile.TemporaryDirectory() as scratch:
             for folder in folders:
                 for file in layout.tokenizer_files(folder.files):
@@ -66,11 +66,6 @@ class AdaptedCheckpoint(Checkpoint):
             values["chat_template"] = templates.read_config(layout.TOKENIZER_CONFIG).get("chat_template")
             Path(scratch, layout.TOKENIZER_CONFIG).write_text(json.dumps(values))
             return Tokenizer.load(Path(scratch), self.name)
-
-
-def _has_template(folder: Folder) -> bool:
-    has_file = any("chat_template" in file for file in layout.tokenizer_files(folder.files))
-    return has_file or bool(folder.read_config(layout.TOKENIZER_CONFIG).get("chat_template"))
 
 
 def _config_changes(adapter: Adapter) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from foredraft.checkpoint.gguf.weights import GgufWeights
 from foredraft.checkpoint.protocols import Checkpoint, Weights
 from foredraft.errors import ModelError
 from foredraft.text import Tokenizer
+from foredraft.text.files import TokenizerFiles
 
 _HEADER = "its GGUF header"
 _SAMPLING = {
@@ -39,12 +40,14 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, name: str, sampling: Mapping[str, Any] | None = None) -> None:
         self.name = name
+        self.gguf_file = path
         self._header = read_parts(path, name)
         metadata = Config(self._header.metadata, name, _HEADER)
         architecture = _architecture(metadata)
         config, naming = ARCHITECTURES[architecture](Hyperparameters(self._header, metadata, architecture))
         self._views = views_of(self._header, naming, config.get("head_dim", 0), name)
         self._vocabulary = Vocabulary(metadata)
+        self.has_chat_template = bool(metadata.get("tokenizer.chat_template"))
 
         sizes: Counter[str] = Counter()
         for view in self._views.values():
@@ -55,7 +58,10 @@ class GgufCheckpoint(Checkpoint):
         self.generation = self._generation(metadata, sampling or {})
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._vocabulary.files(), self.name)
+        return Tokenizer(self.tokenizer_files(), self.name)
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return self._vocabulary.files()
 
     def weights(self) -> Weights:
         return GgufWeights(self._views, TensorReader(self._header, self.name), self.name)

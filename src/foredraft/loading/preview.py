@@ -1,0 +1,79 @@
+"""How each model on this machine would run with the default arguments, judged without loading it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from foredraft import machine
+from foredraft.backends.cpu import CpuBackend
+from foredraft.checkpoint import Checkpoint, layout
+from foredraft.checkpoint.folder import Folder
+from foredraft.checkpoint.installed import Installed, installed
+from foredraft.errors import ForedraftError, one_line
+from foredraft.loading.drafts import copy_pays
+from foredraft.loading.nearby import copies_of
+from foredraft.loading.placement import has_transformers
+from foredraft.loading.siblings import sibling_of, stranger_for
+from foredraft.models import Unsupported, graph_for
+
+_GENERATES = re.compile(r"For(CausalLM|ConditionalGeneration)|LMHeadModel")
+
+
+@dataclass(frozen=True)
+class Preview:
+    name: str
+    size: int
+    """Of the weights' files, in bytes."""
+    backend: str | None = None
+    draft: str | None = None
+    """As `draft=` would name it."""
+    problem: str | None = None
+    """Why it would not run."""
+
+
+def previews() -> Iterator[Preview]:
+    native = CpuBackend(threads=1)
+    for model in installed():
+        try:
+            if preview := _preview(model, native):
+                yield preview
+        except (ForedraftError, OSError) as error:
+            problem = str(error) if isinstance(error, ForedraftError) else one_line(error)
+            yield Preview(model.name, model.size, problem=problem.removeprefix(model.name).lstrip(": "))
+
+
+def _preview(model: Installed, native: CpuBackend) -> Preview | None:
+    """None for what else the Hub's cache holds, such as encoders. The files' size stands for the bytes of a pass."""
+    if model.kind == "safetensors" and not _generates_text(model):
+        return None
+    checkpoint, size = model.open(), model.size
+    try:
+        parameters, backend = graph_for(checkpoint.config).parameters, "native"
+    except Unsupported:
+        if checkpoint.gguf_file or not has_transformers():
+            raise
+        parameters, backend = size // 2, "transformers"
+    draft = sibling_of(checkpoint, parameters, chat=checkpoint.has_chat_template)
+    if not checkpoint.gguf_file and machine.has_gpu_driver() and has_transformers():
+        return Preview(model.name, size, "transformers, if it fits the GPU", draft or "lookup")
+    if draft is None and backend == "native" and copy_pays(checkpoint, size, native):
+        return Preview(model.name, size, backend, "self")
+    draft = draft or stranger_for(size, chat=checkpoint.has_chat_template)
+    return Preview(model.name, size, backend, _nearest(draft, checkpoint) if draft else "lookup")
+
+
+def _generates_text(model: Installed) -> bool:
+    path = model.files[0].parent
+    config = Folder(model.name, path, frozenset([layout.CONFIG])).read_config(layout.CONFIG)
+    classes = config.get("architectures")
+    return not config.get("is_encoder_decoder") and (not classes or bool(_GENERATES.search(str(classes))))
+
+
+def _nearest(hub_id: str, target: Checkpoint) -> str:
+    for copy in copies_of(hub_id, target.gguf_file) if target.gguf_file else ():
+        with suppress(ForedraftError):
+            return copy.open().name
+    return hub_id
