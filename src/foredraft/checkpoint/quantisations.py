@@ -19,7 +19,7 @@ _BLOCKS, _FLOATS = (
     re.compile(rf"(?<![a-z\d])(?:UD-)?(?:{kinds})(?:_(?:\d|[KSMLP]|XL|XX?S|NL|MOE))*(?![a-z\d])", re.IGNORECASE)
     for kinds in (r"[IT]?Q\d|MXFP4|NVFP4", r"BF16|FP?16|FP?32")
 )
-_COMPANION = re.compile(r"mmproj|^(\.|(mtp|eagle3|dflash)-)", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(\.|(mtp|eagle3|dflash|dspark)-)", re.IGNORECASE)
 """Projectors, draft heads and hidden files."""
 _MOST_LISTED = 40
 

@@ -17,6 +17,7 @@ from foredraft.checkpoint.gguf.files import TensorReader, read_parts
 from foredraft.checkpoint.gguf.header import unreadable
 from foredraft.checkpoint.gguf.hyperparameters import Hyperparameters
 from foredraft.checkpoint.gguf.names import views_of
+from foredraft.checkpoint.gguf.ollama_forms import in_usual_form
 from foredraft.checkpoint.gguf.vocabulary import Vocabulary
 from foredraft.checkpoint.gguf.weights import GgufWeights
 from foredraft.checkpoint.protocols import Checkpoint, Weights
@@ -41,7 +42,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, name: str, sampling: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self.gguf_file = path
-        self._header = read_parts(path, name)
+        self._header = in_usual_form(read_parts(path, name))
         metadata = Config(self._header.metadata, name, _HEADER)
         architecture = _architecture(metadata)
         config, naming = ARCHITECTURES[architecture](Hyperparameters(self._header, metadata, architecture))
