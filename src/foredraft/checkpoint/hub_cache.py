@@ -7,6 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from foredraft.checkpoint.quantisations import Quantisation, gguf_files_in, quantisations_among
+
 _PREFIX = "models--"
 
 
@@ -23,7 +25,19 @@ def cached_commit(repo: str, revision: str) -> str:
     return _refs(repo).get(revision, revision)
 
 
-def snapshots_of(repo: str, revision: str) -> list[Path]:
+def cached_quantisations(repo: str, revision: str) -> dict[Quantisation, Path]:
+    """Those that are whole in the cache, each with the latest snapshot that holds it."""
+    folders: dict[str, Path] = {}
+    for folder in _snapshots_of(repo, revision):
+        with suppress(OSError):
+            files = set(gguf_files_in(folder))
+            for choice in quantisations_among(files):
+                if files.issuperset(choice.parts):
+                    folders.setdefault(choice.parts[0], folder)
+    return {choice: folders[choice.parts[0]] for choice in quantisations_among(folders)}
+
+
+def _snapshots_of(repo: str, revision: str) -> list[Path]:
     """The revision's folder. The default branch's earlier ones follow, as each holds only the files fetched then."""
     with suppress(OSError):
         commit, named = cached_commit(repo, revision), set(_refs(repo).values())

@@ -10,7 +10,7 @@ from pathlib import Path
 from foredraft import machine
 from foredraft.checkpoint import hub, hub_cache, layout
 from foredraft.checkpoint.gguf import GgufCheckpoint
-from foredraft.checkpoint.quantisations import DEFAULT_TAG, Quantisation, choose, gguf_files_in, quantisations_among
+from foredraft.checkpoint.quantisations import DEFAULT_TAG, Quantisation, choose, quantisations_among
 from foredraft.errors import ModelError
 
 _WORKING_BYTES = 200_000_000
@@ -45,20 +45,8 @@ def open_cached_gguf(repo: str, revision: str) -> GgufCheckpoint | None:
     return GgufCheckpoint(*cached) if cached else None
 
 
-def cached_quantisations(repo: str, revision: str) -> dict[Quantisation, Path]:
-    """Those that are whole in the cache, each with the latest snapshot that holds it."""
-    folders: dict[str, Path] = {}
-    for folder in hub_cache.snapshots_of(repo, revision):
-        with contextlib.suppress(OSError):
-            files = set(gguf_files_in(folder))
-            for choice in quantisations_among(files):
-                if files.issuperset(choice.parts):
-                    folders.setdefault(choice.parts[0], folder)
-    return {choice: folders[choice.parts[0]] for choice in quantisations_among(folders)}
-
-
 def _find_cached(repo: str, tag: str | None, revision: str) -> tuple[Path, str] | None:
-    cached = cached_quantisations(repo, revision)
+    cached = hub_cache.cached_quantisations(repo, revision)
     with contextlib.suppress(ModelError):
         chosen = choose(repo, list(cached), tag or DEFAULT_TAG)
         return cached[chosen] / chosen.parts[0], f"{repo}:{chosen.tag}"

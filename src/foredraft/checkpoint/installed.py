@@ -14,7 +14,6 @@ from typing import TypeAlias
 from foredraft.checkpoint import hub_cache, layout
 from foredraft.checkpoint.folder import Folder, files_in
 from foredraft.checkpoint.gguf import GgufCheckpoint
-from foredraft.checkpoint.hub_gguf import cached_quantisations
 from foredraft.checkpoint.ollama import OllamaCheckpoint, manifests
 from foredraft.checkpoint.pretrained import FolderCheckpoint
 from foredraft.checkpoint.quantisations import quantisations_among
@@ -48,7 +47,7 @@ def installed(wanted: Wanted = bool, beside: Path | None = None) -> Iterator[Ins
         yield from _gguf_files(beside.parent, "*", wanted)
     for repo in filter(wanted, hub_cache.cached_repositories()):
         yield from _safetensors(repo)
-        for model, folder in cached_quantisations(repo, "main").items():
+        for model, folder in hub_cache.cached_quantisations(repo, "main").items():
             yield _gguf(f"{repo}:{model.tag}", model.kind, folder, model.parts)
     for manifest in manifests():
         if wanted(manifest.name):
