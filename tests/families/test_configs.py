@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import transformers
 
+from foredraft import ModelError
 from foredraft.backends import reference
 from foredraft.checkpoint import Config, open_checkpoint
 from foredraft.models import Unsupported, graph_for
@@ -137,6 +138,10 @@ def test_a_walk_of_random_edits(saved, tmp_path, case):
         ("gemma 3", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 3.0}}, "both"),
         ("olmo 3", {"rope_scaling": YARN | {"truncate": False}}, "both"),
         ("olmo 3", {"rope_parameters": YARN}, "transformers"),
+        ("olmo 3", {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}, "transformers"),
+        ("olmo 3", {"rope_parameters": YARN | {FULL: YARN}}, "both"),
+        ("granite 4", {"intermediate_size": 0}, "both"),
+        ("qwen2", {"sliding_window": 0, "use_sliding_window": False, "layer_types": None}, "both"),
         ("gemma 4 edge", {"rope_scaling": ROPES[-1], "partial_rotary_factor": 0.5}, "both"),
     ],
 )
@@ -144,6 +149,15 @@ def test_keys_that_transformers_reads_in_an_unexpected_way(saved, tmp_path, case
     config = json.loads((shutil.copytree(saved(case), tmp_path, dirs_exist_ok=True) / "config.json").read_text())
     config.get("text_config", config).update(changes)
     assert judge(tmp_path, config) == ran
+
+
+@pytest.mark.parametrize("case", ["phi-3", "mistral"])
+def test_a_window_of_zero_is_refused_since_transformers_then_attends_to_later_tokens(saved, tmp_path, case):
+    config = json.loads((shutil.copytree(saved(case), tmp_path, dirs_exist_ok=True) / "config.json").read_text())
+    with pytest.raises(ModelError, match=r"sliding_window .* is 0; .* null for no window") as caught:
+        judge(tmp_path, config | {"sliding_window": 0})
+    assert not isinstance(caught.value, Unsupported)
+    assert not np.allclose(oracle_logits(tmp_path, [5, 6])[0], oracle_logits(tmp_path, [5, 7])[0], atol=0.01)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -191,10 +191,12 @@ def test_a_checkpoint_that_cannot_run_is_one_line(edited, capfd, changes, phrase
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_context_ends_where_longrope_would_change_its_frequencies(edited):
+def test_the_context_ends_where_longrope_would_change_its_frequencies_and_says_so(edited, caplog):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-    folder = edited("phi3", rope_parameters=rope, original_max_position_embeddings=32)
-    assert TransformersBackend().max_context(open_checkpoint(folder)) == 32
+    folder = edited("phi3", rope_parameters=rope, original_max_position_embeddings=100)
+    assert TransformersBackend().max_context(open_checkpoint(folder)) == 100
+    LLM(folder, backend="transformers", device="cpu", draft="none").close()
+    assert caplog.text.count("takes 100 tokens, not 128: LongRoPE") == 1
 
 
 def test_a_loaded_model_that_cannot_be_used_as_asked(built, saved, tokenizer):

@@ -50,7 +50,11 @@ class Decoder(GraphBuilder):
         return settings.layer_types(self.config, len(self.layers), slides)
 
     def window(self, layer_type: str = SLIDING) -> int | None:
-        return self.config.integer("sliding_window", default=None) if layer_type == SLIDING else None
+        if layer_type != SLIDING:
+            return None
+        if self.config.get("sliding_window") == 0:  # not Unsupported: transformers would then mask every token
+            raise self.config.invalid("sliding_window", "at least 1, or null for no window")
+        return self.config.integer("sliding_window", default=None)
 
     def rotation(self, settings: Config | None = None, head_dim: int | None = None) -> Rotation:
         """By default, the config's one rope. Unscaled, it turns the whole head, as it does in transformers' Llama."""

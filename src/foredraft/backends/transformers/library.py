@@ -146,7 +146,7 @@ class Network:
         self._state_name = next((name for name in _STATE_NAMES if name in self._arguments), None)
         self.device: torch.device = torch.device("cpu") if core.device.type == "meta" else core.device  # if offloaded
         self.dtype: torch.dtype = core.dtype
-        self.max_context = _max_context(core.config)
+        self.max_context, self.stated_context = _max_context(core.config), _stated_context(self._config)
         self.vocab_size: int = self._config.vocab_size
         self.layer_kinds: list[str] = list(getattr(self._config, "layer_types", None) or [self._only_kind()])
         self.windows: dict[str, int | None] = {
@@ -337,10 +337,14 @@ def _placing(device: torch.device, shards: int) -> dict[str, Any]:
     return {"tp_plan": "auto", "tp_size": shards}
 
 
+def _stated_context(config: Any) -> int:
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_CONTEXT)
+
+
 def _max_context(config: Any) -> int:
     config = config.get_text_config(decoder=True)
-    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_CONTEXT)
+    context = _stated_context(config)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in rope, *rope.values():
         # Past this length, every row of a pass gets other frequencies, so a draft would change the rows before it.

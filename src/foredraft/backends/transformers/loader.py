@@ -153,6 +153,9 @@ def _running(
     resumes = model.resumes if isinstance(model, ReplayModel) else Resumes.FREELY
     if resumes is Resumes.NEVER and not machine.job().rank:
         log.warning("%s has no cache that Foredraft can use, so each pass reads the whole text.", network.name)
+    if network.max_context < network.stated_context and not machine.job().rank:
+        message = "%s takes %d tokens, not %d: LongRoPE switches there."
+        log.warning(message, network.name, network.max_context, network.stated_context)
     place = f"{device}, {torch.cuda.get_device_name(device)}" if device.type == "cuda" else str(device)
     stepwise = resumes is Resumes.BY_SINGLE_TOKENS
     return Deployment(

@@ -19,7 +19,8 @@ def granite4(config: Config) -> Graph:
         raise Unsupported(config, "Granite with Mamba layers", ["attention in every layer"])
     if config.integer("num_local_experts", default=8, minimum=0):
         raise Unsupported(config, "Granite with experts", ["dense layers"])
-    net, inner = Decoder(config, {}), size(config, "shared_intermediate_size", default=1024)
+    inner = size(config, "shared_intermediate_size", default=1024)
+    net = Decoder(config.overridden({"intermediate_size": inner}), {})  # the config's own is the experts', and may be 0
 
     def mlp(layer: str, x: Value) -> Value:
         return net.fused_mlp(f"{layer}.shared_mlp.input_linear", f"{layer}.shared_mlp.output_linear", x, inner)
