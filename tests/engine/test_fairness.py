@@ -86,6 +86,16 @@ def test_two_large_jobs_come_to_share_the_batch_evenly():
     assert [len({*job} & {*rig.engine.scheduler.running}) for job in (first, second)] == [16, 16]
 
 
+def test_choices_with_long_fixed_drafts_take_turns_and_keep_their_text():
+    rig, apart = (Rig(RULE, small(RULE), verifier="rejection") for _ in range(2))
+    options = rig.session.options({"max_tokens": 70, "lookahead": 64, "seed": 1, "temperature": 1})
+    many, (other,) = rig.session.choices(PROMPT, options, 6), started(rig, PROMPT[:5], max_tokens=2, lookahead=0)
+    together = rig.session.run(many)
+    assert other.done and max(sum(len(feed.tokens) for feed in feeds) for feeds in rig.target.passes) == 128
+    for deltas, choice in zip(together, apart.session.choices(PROMPT, options, 6), strict=True):
+        assert output(deltas[-1].result) == output(apart.session.run([choice])[0][-1].result)
+
+
 def test_small_requests_pass_one_that_waits_for_memory_without_delaying_it():
     rig = Rig(RULE, cache_bytes=100_000)
     (earlier,), (large,) = (started(rig, random_text(700, seed), max_tokens=20) for seed in (1, 2))

@@ -26,6 +26,8 @@ _PAUSE_SECONDS, _PAUSE_STEPS = 0.3, 2
 _FIRST_CHUNK, _SMALLEST_CHUNK, _LARGEST_CHUNK = 48, 16, 256
 _LARGEST_SCORED_CHUNK = 64
 """Each row of a scored prompt holds a whole vocabulary of logits."""
+_MOST_FIXED_ROWS = 128
+"""The rows that one job's fixed lookaheads may add to a pass. The planner keeps automatic ones to those that pay."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class Scheduler:
         shares = {request: 1 for request in active if request.pending == 1}
         if prefilling := [request for request in active if request not in shares]:
             shares |= _dealt(self._chunk_rows(prefilling, decoding=list(shares)), prefilling)
-        return shares
+        return self._within_fixed_rows(shares)
 
     def retire(self) -> None:
         """Free what finished, failed and cancelled requests hold."""
@@ -254,6 +256,17 @@ class Scheduler:
         free = self._budget - self._bytes(self.running)
         # A request that is waiting may be about to need a prefix which is too large to keep for its own sake.
         self._prefixes.shrink(free if self._leaders or self._queue else min(free, self._prefix_budget))
+
+    def _within_fixed_rows(self, shares: dict[Request, int]) -> dict[Request, int]:
+        """Requests with too many drafted rows between them take turns, as shorter drafts could change their text."""
+        rows, resting = Counter[_Job](), set()
+        for request in sorted(shares, key=lambda request: request.generated):
+            if request.lookahead and shares[request] == request.pending:
+                job = self._jobs[request]
+                rows[job] += min(request.lookahead, request.remaining - 1)
+                if rows[job] > _MOST_FIXED_ROWS:
+                    resting.add(request)
+        return {request: share for request, share in shares.items() if request not in resting}
 
     def _chunk_rows(self, prefilling: list[Request], decoding: list[Request]) -> int:
         if self._chunk and not decoding and not any(request.scores_prompt for request in prefilling):
