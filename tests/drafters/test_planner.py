@@ -230,6 +230,25 @@ def test_a_batch_is_not_slowed_by_drafts_while_its_prompts_are_read(batch):
     assert batch_seconds() / (batch_seconds(small(wrong_at_random(0.3))) - allowance) >= 0.95
 
 
+@pytest.mark.parametrize("free_rows", [2, 4, 8])
+@pytest.mark.parametrize("draft_free_rows", [1, 4])
+def test_sixteen_clients_lose_nothing_to_drafts_where_few_rows_are_free(free_rows, draft_free_rows):
+    def wave_seconds(*drafts):
+        rig = Rig(ScriptedModel(RIGHT, free_rows=free_rows), *drafts)
+        options = rig.session.options({"temperature": 0, "max_tokens": 48, "use_cache": False})
+        for client in range(16):
+            rig.session.submit([rig.session.request(TEXT[: 40 + 3 * client], options)])
+            if client == 0:  # which seems to be alone
+                rig.session.step()
+        while rig.session.step():
+            pass
+        return rig.meter.now
+
+    wrong = (np.random.default_rng(0).random(len(TEXT) + 1) < 0.3).__getitem__
+    draft = small(recalling(TEXT, wrong), size=0.06, free_rows=draft_free_rows)
+    assert wave_seconds() / wave_seconds(draft, "lookup") >= 0.98
+
+
 def test_a_confidently_wrong_draft_is_dropped_within_a_few_rounds():
     rig = Rig(RIGHT, small(WRONG, size=0.08))
     rig.greedy(PROMPT, max_tokens=40)

@@ -38,8 +38,7 @@ def longest_match(text: str, query: str) -> Match:
     length, end = 0, len(text) - 1
     # A longer ending cannot end later than a shorter one, so each search goes on from where the last one stopped.
     while length < len(query) and (start := text.rfind(query[-length - 1 :], 0, end)) >= 0:
-        length += 1
-        end = start + length
+        length, end = length + 1, start + length + 1
     places = [end] if length else []
     while 0 < len(places) < _MOST_PLACES and (start := text.rfind(query[-length:], 0, places[-1] - 1)) >= 0:
         places.append(start + length)

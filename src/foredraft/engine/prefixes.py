@@ -40,9 +40,8 @@ class HashedText:
         """The length of the start that the two have in common."""
         ours, theirs = self._hashes, other._hashes
         whole = bisect_left(range(1, min(len(ours), len(theirs))), True, key=lambda n: ours[n] != theirs[n])
-        pairs = zip(self._block(whole), other._block(whole), strict=False)
-        differences = (index for index, (a, b) in enumerate(pairs, whole * _BLOCK) if a != b)
-        return next(differences, min(len(self), len(other)))
+        a, b = self._block(whole), other._block(whole)
+        return whole * _BLOCK + bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])
 
     def _block(self, index: int) -> array[int]:
         return self._tokens[index * _BLOCK : (index + 1) * _BLOCK]

@@ -80,7 +80,7 @@ class Request:
         """`choice` tells apart several replies with one seed."""
         params = self._params = options.sampling
         self.tokens = self._prompt = prompt
-        """The text so far. The choices of a prompt share its list, so each has a copy only from start to end."""
+        """The text so far. Before they start and once they end, the choices of a prompt share one list."""
         self.prompt_length = len(prompt)
         self.max_length = min(
             max_context, len(prompt) + (max_context if params.max_tokens is None else params.max_tokens)

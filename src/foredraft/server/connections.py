@@ -46,7 +46,7 @@ class Deadline:
 
 
 class Connection(H11Protocol):
-    """uvicorn's protocol with two deadlines added. Its own only timeout is for the time between requests."""
+    """uvicorn's protocol with two deadlines added. By itself, it limits only the time between requests."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -19,7 +18,7 @@ _USE_A_SCHEMA = "give a JSON Schema in response_format, or a regex"
 _USE_A_LAYOUT = 'put "x-guidance": {"whitespace_pattern": ...} in the schema'
 _USE_A_BIAS = "use logit_bias or regex"
 _ABOUT_THE_SCHEMA = ("name", "description", "strict", "schema")
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_REGEX_ESCAPES = str.maketrans({character: "\\" + character for character in "\\.+*?()|[]{}^$"})
 
 
 class NamedSchema(Fields):
@@ -110,4 +109,4 @@ class ConstraintFields(Fields):
 
 
 def _one_of(texts: list[str] | None) -> str | None:
-    return "(?:" + "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in texts) + ")" if texts else None
+    return "(?:" + "|".join(text.translate(_REGEX_ESCAPES) for text in texts) + ")" if texts else None

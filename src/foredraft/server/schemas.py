@@ -145,7 +145,7 @@ class CompletionFields(GenerationFields):
 
     @model_validator(mode="after")
     def _prediction_fits(self) -> CompletionFields:
-        """Limit the prediction's total size: it is indexed once for each prompt, while every other request waits."""
+        """Limit the prediction's total size: each prompt's choices copy it as they start, on the engine's thread."""
         if self.prediction and len(self.prediction.content) > (most := MAX_PREDICTION_CHARS // len(self.prompts)):
             message = f"prediction is too long for {len(self.prompts)} prompt(s); give at most {most} characters"
             raise ApiError(message, param="prediction")
