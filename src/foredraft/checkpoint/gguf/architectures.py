@@ -66,6 +66,7 @@ def _granite(file: Hyperparameters) -> Translation:
         "logits_scaling": "logit_scale",
     }
     config = file.decoder("granite") | {key: file.number(own, 1.0) for key, own in keys.items()}
+    config["intermediate_size"] = file.rows("blk.0.ffn_up.weight")  # Granite 4's header has the width of an expert
     if file.get("rope.scaling.finetuned") is False:
         raise file.unsupported("Granite without rope")
     return config | {"attention_multiplier": file.number("attention.scale", config["head_dim"] ** -0.5)}, _LLAMA
@@ -155,7 +156,8 @@ def _sliding(file: Hyperparameters, config: Json, *, period: int, theta: float) 
 
 
 def _gpt2(file: Hyperparameters) -> Translation:
-    config = file.sizes("gpt2") | {"n_inner": file.integer("feed_forward_length"), "conv1d_weights": False}
+    config = file.sizes("gpt2") | {"conv1d_weights": False}
+    config["n_inner"] = file.rows("blk.0.ffn_up.weight")  # the converter writes the usual width, whatever it is
     config["layer_norm_epsilon"] = file.number("attention.layer_norm_epsilon")
     return config, Naming(_GPT2_NAMES, layer="transformer.h")
 

@@ -37,7 +37,7 @@ _IGNORED = ("general.sampling.xtc_probability", "general.sampling.mirostat", "to
 
 
 class GgufCheckpoint(Checkpoint):
-    """`path` is the file, or any of its parts. `sampling` overrides its defaults, under generation_config.json's keys."""
+    """`path` is the file, or any of its parts. `sampling` overrides its defaults, with transformers' keys."""
 
     def __init__(self, path: Path, name: str, sampling: Mapping[str, Any] | None = None) -> None:
         self.name = name

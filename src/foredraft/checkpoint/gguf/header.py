@@ -9,6 +9,7 @@ import math
 import os
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,6 +40,10 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     row_bytes: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,10 @@ class _Parser:
             raise self._corrupt("its alignment is not a power of two")
         start = self._file.tell() + -self._file.tell() % alignment
         tensors = {name: self._tensor(name, shape, kind, start + at) for name, (shape, kind, at) in entries.items()}
+        # Tensors that shared their bytes would let a small file fill any amount of memory.
+        in_order = sorted(tensors.values(), key=lambda tensor: tensor.offset)
+        if any(t.offset % alignment for t in in_order) or any(a.end > b.offset for a, b in pairwise(in_order)):
+            raise self._corrupt("its tensors overlap or are out of place")
         return Header(metadata, tensors)
 
     def _check_start(self) -> None:
@@ -105,7 +114,7 @@ class _Parser:
             return float(str(np.float32(number))) if kind == GGUFValueType.FLOAT32 else number
         kind, count = self._integer(4), self._count(self._items_left)
         self._items_left -= count
-        return [self._text() for _ in range(count)] if kind == GGUFValueType.STRING else self._numbers(kind, count)
+        return self._texts(count) if kind == GGUFValueType.STRING else self._numbers(kind, count)
 
     def _tensor_entry(self) -> tuple[tuple[int, ...], int, int]:
         if (dimensions := self._integer(4)) > _MOST_DIMENSIONS:
@@ -119,10 +128,10 @@ class _Parser:
         dtype, block_values, block_bytes = _TYPES[kind]
         if shape[-1] % block_values or 0 in shape:
             raise self._corrupt(f"{name!r:.80} is not made of whole blocks")
-        row_bytes = shape[-1] // block_values * block_bytes
-        if offset + math.prod(shape[:-1]) * row_bytes > self._size:
+        tensor = Tensor(self._path, offset, dtype, shape, shape[-1] // block_values * block_bytes)
+        if tensor.end > self._size:
             raise damaged(self._name, f"is truncated: it ends inside or before {name!r:.80}")
-        return Tensor(self._path, offset, dtype, shape, row_bytes)
+        return tensor
 
     def _numbers(self, kind: int, count: int) -> list[Any]:
         if kind not in _NUMBERS:
@@ -131,7 +140,18 @@ class _Parser:
         return list(struct.unpack(layout, self._bytes(struct.calcsize(layout))))
 
     def _text(self) -> str:
-        return self._bytes(self._integer(8)).decode(errors="replace")
+        return self._texts(1)[0]
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary has up to a million, so this loop calls none of our functions."""
+        texts, read, integer, left = [], self._file.read, int.from_bytes, self._bytes_left
+        for _ in range(count):
+            size = integer(read(8), "little")
+            if (left := left - 8 - size) < 0:
+                raise self._overrun()
+            texts.append(read(size).decode("utf-8", "replace"))
+        self._bytes_left = left
+        return texts
 
     def _count(self, most: int) -> int:
         if (count := self._integer(8)) > most:
@@ -144,9 +164,12 @@ class _Parser:
     def _bytes(self, count: int) -> bytes:
         self._bytes_left -= count
         if self._bytes_left < 0 or len(data := self._file.read(count)) < count:
-            limit = f"{MAX_HEADER_BYTES // 10**6} MB" if self._size > MAX_HEADER_BYTES else "the end of the file"
-            raise damaged(self._name, f"is truncated or corrupt: its header runs past {limit}")
+            raise self._overrun()
         return data
+
+    def _overrun(self) -> ModelError:
+        limit = f"{MAX_HEADER_BYTES // 10**6} MB" if self._size > MAX_HEADER_BYTES else "the end of the file"
+        return damaged(self._name, f"is truncated or corrupt: its header runs past {limit}")
 
     def _corrupt(self, problem: str) -> ModelError:
         return damaged(self._name, f"is corrupt: {problem}")

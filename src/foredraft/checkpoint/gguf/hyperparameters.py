@@ -61,16 +61,19 @@ class Hyperparameters:
     def has_tensor(self, name: str) -> bool:
         return name in self._header.tensors
 
+    def rows(self, name: str) -> int:
+        if not self.has_tensor(name):
+            raise ModelError(f"{self._metadata.source} has no {name}; give a file with the whole model")
+        return self._header.tensors[name].shape[0]
+
     def unsupported(self, feature: str) -> ModelError:
         remedy = "use the model's safetensors checkpoint"
         return ModelError(f"{self._metadata.source}: {feature} is not supported in a GGUF file; {remedy}")
 
     def sizes(self, model_type: str) -> Json:
-        if (embedding := self._header.tensors.get("token_embd.weight")) is None:
-            raise ModelError(f"{self._metadata.source} has no token embeddings; give a file with the whole model")
         return {
             "model_type": model_type,
-            "vocab_size": embedding.shape[0],
+            "vocab_size": self.rows("token_embd.weight"),
             "hidden_size": self.integer("embedding_length"),
             "num_hidden_layers": self.layers(),
             "num_attention_heads": self.by_layer("attention.head_count")[0],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -29,6 +30,8 @@ _END_TOKENS = frozenset(
         "<|endoftext|>",
         "<|end_of_text|>",
         "<|im_end|>",
+        "<|end|>",
+        "<|eot|>",
         "<|eot_id|>",
         "<|eom_id|>",
         "<end_of_turn>",
@@ -55,23 +58,25 @@ class Vocabulary:
         ids = {self._id(role) for role in ("eos", "eot", "eom")}
         if isinstance(listed := self._metadata.get(_KEY + "eos_token_ids"), list):  # Ollama's key
             ids.update(token for token in listed if type(token) is int and 0 <= token < len(self._tokens))
-        ids.update(token for token, text, _ in self._added() if text in _END_TOKENS)
-        return frozenset(token for token in ids if token is not None)
+        by_text = {text: token for token, text, _ in self._added if text in _END_TOKENS}
+        if "<|return|>" in by_text:  # gpt-oss closes each message with <|end|>, and its reply has several
+            by_text.pop("<|end|>", None)
+        return frozenset(token for token in (*ids, *by_text.values()) if token is not None)
 
     def files(self) -> TokenizerFiles:
-        unused = TokenType.UNUSED.value
-        vocab = {
-            text: token
-            for token, (text, kind) in enumerate(zip(self._tokens, self._types, strict=False))
-            if text and not (kind == unused and _PADDING.fullmatch(text))
-        }
+        vocab = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
+        for text in (
+            "",
+            *(text for _, text, kind in self._added if kind != TokenType.CONTROL and _PADDING.fullmatch(text)),
+        ):
+            vocab.pop(text, None)
         named = {
             f"{role}_token": self._tokens[token]
             for role, own in _ROLES.items()
             if (token := self._id(own)) is not None and self._tokens[token] in vocab
         }
         backend = self._byte_level(vocab, self._splitting) if self._splitting else self._sentencepiece(vocab, named)
-        backend.add_tokens([self._added_token(text, kind) for _, text, kind in self._added() if text in vocab])
+        backend.add_tokens([self._added_token(text, kind) for _, text, kind in self._added if text in vocab])
         adds_bos = (
             self._flag("add_bos_token", not self._splitting or self._splitting.adds_bos) or self._model == "gemma4"
         )
@@ -80,7 +85,7 @@ class Vocabulary:
         return TokenizerFiles(backend, named, self._templates())
 
     def _byte_level(self, vocab: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer(models.BPE(vocab, self._merges(vocab), ignore_merges=splitting.whole_words))
+        backend = tokenizers.Tokenizer(_bpe(vocab, self._merges(vocab), ignore_merges=splitting.whole_words))
         if self._flag("normalizer.nfc", splitting.composes):
             backend.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -91,7 +96,7 @@ class Vocabulary:
 
     def _sentencepiece(self, vocab: dict[str, int], named: dict[str, str]) -> tokenizers.Tokenizer:
         merges = self._merges(vocab) if self._model == "gemma4" else self._merges_by_score(vocab)
-        model = models.BPE(vocab, merges, unk_token=named.get("unk_token"), fuse_unk=True, byte_fallback=True)
+        model = _bpe(vocab, merges, unk_token=named.get("unk_token"), fuse_unk=True, byte_fallback=True)
         backend, spaces = tokenizers.Tokenizer(model), normalizers.Replace(" ", "▁")
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         scheme = self._metadata.text(_KEY + "metaspace.prepend_scheme", default="always")
@@ -107,10 +112,10 @@ class Vocabulary:
 
     def _merges(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
         pairs = (merge.partition(" ") for merge in self._list("merges", str))
-        return [(left, right) for left, _, right in pairs if left in vocab and right in vocab and left + right in vocab]
+        return [(left, right) for left, _, right in pairs if left + right in vocab]
 
     def _merges_by_score(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
-        """SentencePiece joins the neighbours that make the piece with the best score, so each way to make one is a merge."""
+        """SentencePiece joins the neighbours that make the best-scoring piece, so each way to make one is a merge."""
         scores, normal = self._list("scores", int | float, default=0), TokenType.NORMAL.value
         pieces = [
             text for text, token in vocab.items() if self._types[token] == normal and len(text) <= _LONGEST_MERGED
@@ -123,6 +128,7 @@ class Vocabulary:
             if text[:cut] in vocab and text[cut:] in vocab
         ]
 
+    @cached_property
     def _added(self) -> list[tuple[int, str, int]]:
         """The tokens that are found in a text before it is split into words."""
         kinds = {*map(int, _SPECIAL), TokenType.USER_DEFINED.value}
@@ -132,7 +138,9 @@ class Vocabulary:
         # The file does not say that Phi-3's markers swallow the white space after them.
         is_phi3 = self._model == "llama" and self._metadata.get("general.architecture") == "phi3"
         swallows = is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")
-        return AddedToken(text, special=kind in _SPECIAL, normalized=False, rstrip=swallows)
+        # The converter marks some special tokens as plain ones, so that llama.cpp prints them.
+        special = kind in _SPECIAL or text in _END_TOKENS or self._model == "gemma4"
+        return AddedToken(text, special=special, normalized=False, rstrip=swallows)
 
     def _templates(self) -> dict[str, str]:
         prefix = "tokenizer.chat_template"
@@ -168,3 +176,11 @@ class Vocabulary:
     def _unknown(self, what: str, name: str) -> ModelError:
         remedy = "use the model's safetensors checkpoint"
         return ModelError(f"{self._metadata.source}: the {name!r:.40} {what} is not supported; {remedy}")
+
+
+def _bpe(vocab: dict[str, int], merges: list[tuple[str, str]], **options: Any) -> models.BPE:
+    """Each merge's result must be in `vocab`. Its halves nearly always are, and checking them first is slow."""
+    try:
+        return models.BPE(vocab, merges, **options)
+    except Exception:  # the library raises nothing narrower
+        return models.BPE(vocab, [pair for pair in merges if pair[0] in vocab and pair[1] in vocab], **options)

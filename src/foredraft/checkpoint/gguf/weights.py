@@ -32,7 +32,7 @@ class View:
     def shape(self) -> tuple[int, ...]:
         return len(self.outputs), *self.tensor.shape[1:]
 
-    def stored_order(self, start: int, stop: int) -> NDArray[Any]:
+    def stored_order(self, start: int, stop: int) -> NDArray[np.intp]:
         outputs = np.arange(start, stop)
         if half := self.interleaved // 2:
             within = outputs % self.interleaved
@@ -67,7 +67,7 @@ class GgufWeights(Weights):
 
     def read(self, name: str) -> NDArray[np.float32]:
         view = self._view(name)
-        values = read_floats(self._reader, view.tensor)[view.stored_order(0, len(view.outputs))]
+        values = read_floats(self._reader, view.tensor).take(view.stored_order(0, len(view.outputs)), axis=0)
         return values + np.float32(view.plus) if view.plus else values
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
