@@ -12,11 +12,12 @@ constexpr Index kTaskBytes = 64 << 10;
 constexpr Index kParallelPackValues = 16 << 10;
 constexpr Index kRescoredPanels = 64;
 
-struct SourceBlock {
-  Index values, bytes;
-};
+bool is_one_of(Format format, std::initializer_list<Format> formats) {
+  return std::find(formats.begin(), formats.end(), format) != formats.end();
+}
 
-// How a checkpoint stores a format. kernels/gguf.h reads these blocks.
+}  // namespace
+
 SourceBlock source_block(Format format) {
   // clang-format off
   switch (format) {
@@ -38,12 +39,6 @@ SourceBlock source_block(Format format) {
   }
   // clang-format on
 }
-
-bool is_one_of(Format format, std::initializer_list<Format> formats) {
-  return std::find(formats.begin(), formats.end(), format) != formats.end();
-}
-
-}  // namespace
 
 Matrix::Matrix(std::shared_ptr<Runtime> runtime, Format format, Index outputs, Index inputs, float unit,
                const std::vector<int>& codebook)

@@ -11,6 +11,13 @@ namespace foredraft {
 // The most values in a row, and rows in a matrix: small enough that no product of sizes overflows.
 constexpr Index kMaxWidth = Index{1} << 24;
 
+struct SourceBlock {
+  Index values, bytes;
+};
+
+// How a checkpoint stores a format. kernels/gguf.h reads these blocks.
+SourceBlock source_block(Format format);
+
 // A weight matrix, packed for one runtime's kernels. It starts as zeros and is filled a few rows at a time.
 class Matrix {
  public:

@@ -29,7 +29,7 @@ void extend(std::vector<T>& values, const std::vector<T>& more) {
   values.insert(values.end(), more.begin(), more.end());
 }
 
-inline bool rounds_to_bytes(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
+inline bool rounds_to_bytes(Format format) { return format > Format::kFixed16; }
 inline bool quantized(Format format) { return rounds_to_bytes(format) || format == Format::kFixed16; }
 
 // Multiples of 1 / `divisor`, a power of two, with at most seven bits: every float format holds them exactly.
@@ -104,7 +104,7 @@ class Network {
   }
 
   void add_coarse_head() {
-    program_.set_coarse_head(std::make_shared<Matrix>(runtime_, Format::kInt4, kVocabulary, kWidth));
+    program_.set_coarse_head(std::make_shared<Matrix>(runtime_, Format::kQ4K, kVocabulary, kWidth));
   }
 
   Floats run(const std::vector<Sequence>& sequences) {

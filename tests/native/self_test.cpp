@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -48,41 +49,77 @@ Sequence chain(const Pages& pages, const Indices& tokens, Index first, Index las
   return {pages, part(tokens, first, last), last, {}, want};
 }
 
-void test_product(Report& report, const std::string& set, Format format, Index outputs, Index inputs, Index rows,
-                  Index row_step) {
+void test_products(Report& report, Matrix& matrix, const Rows& stored, Index rows, Index row_step) {
   std::mt19937 random(2);
-  const Weights weights(std::make_shared<Runtime>(set, 2), format, outputs, inputs, random);
-  Row stored, expected;
-  for (const Row& row : weights.stored) extend(stored, row);
-  const double rounding = format == Format::kInt4 ? 0.08 : format == Format::kInt8 ? 0.006 : 0;
-  report.expect(relative_error(weights.source, stored) <= rounding, "weights read back as they were given");
-
-  // With 127 in every group, inputs survive quantisation, so that int8 and int4 meet the same tight bound.
+  const Index outputs = matrix.view().outputs, inputs = matrix.view().inputs;
+  const Format format = matrix.view().format;
+  Row expected;
+  // With 127 in every group, inputs survive quantisation, so that block formats meet the same tight bound.
   Floats in = random_values(random, rows * inputs, 1), all(rows * outputs);
   const Floats bias = random_values(random, outputs, 8);
   for (Index row = 0; row < rows; row++) {
     for (Index i = 0; i < inputs; i += kGroup) in[row * inputs + i] = row % 2 ? 127 : -127;
-    extend(expected, reference::linear({&in[row * inputs], &in[row * inputs] + inputs}, weights.stored, bias));
+    extend(expected, reference::linear({&in[row * inputs], &in[row * inputs] + inputs}, stored, bias));
   }
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
+  matrix.multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   report.expect(relative_error(all, expected) < (format == Format::kFixed16 ? 1e-4 : 1e-5),
                 "a product matches the reference");
 
   // These products round, so the order of the additions shows.
   for (float& value : in) value /= 3;
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
+  matrix.multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   for (Index count = 1; count < rows; count += row_step) {
     Floats some(count * outputs);
-    weights.matrix->multiply(&in[(rows - count) * inputs], inputs, count, bias.data(), some.data(), outputs);
+    matrix.multiply(&in[(rows - count) * inputs], inputs, count, bias.data(), some.data(), outputs);
     report.expect(same_bits(some, part(all, rows - count, rows, outputs)), "a product ignores the row count");
   }
 
   const Floats clean = part(all, 1, rows, outputs);
   in[inputs - 1] = NAN;
-  weights.matrix->multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
+  matrix.multiply(in.data(), inputs, rows, bias.data(), all.data(), outputs);
   report.expect(std::all_of(all.begin(), all.begin() + outputs, [](float value) { return std::isnan(value); }) &&
                     same_bits(part(all, 1, rows, outputs), clean),
                 "a NaN fills its own row and no other");
+}
+
+void test_rounded(Report& report, const std::string& set, Format format, Index outputs, Index inputs, Index rows,
+                  Index row_step) {
+  std::mt19937 random(2);
+  const Weights weights(std::make_shared<Runtime>(set, 2), format, outputs, inputs, random);
+  Row stored;
+  for (const Row& row : weights.stored) extend(stored, row);
+  const std::map<Format, double> bounds{
+      {Format::kQ4K, 0.07}, {Format::kQ5K, 0.035}, {Format::kQ6K, 0.018}, {Format::kQ8_0, 0.006}};
+  report.expect(relative_error(weights.source, stored) <= (bounds.contains(format) ? bounds.at(format) : 0),
+                "weights read back as they were given");
+  test_products(report, *weights.matrix, weights.stored, rows, row_step);
+}
+
+// Random blocks, against the portable kernels' reading of them, which the Python tests hold to the gguf package's.
+void test_blocks(Report& report, const std::string& set, Format format) {
+  constexpr Index kOutputs = 35, kInputs = 512;
+  const std::vector<int> codebook = format == Format::kMxfp4 ? std::vector{0, 1, -12, 12} : std::vector{-127, 113, 1};
+  const SourceBlock block = source_block(format);
+  const auto runtime = std::make_shared<Runtime>(set, 2), portable = std::make_shared<Runtime>("portable", 1);
+  Matrix matrix(runtime, format, kOutputs, kInputs, 0.5f, codebook),
+      one(portable, format, 1, block.values, 0.5f, codebook);
+  std::mt19937 random(5);
+  Rows stored(kOutputs);
+  for (Index output = 0; output < kOutputs; output++) {
+    std::vector<std::byte> row, bytes(block.bytes);
+    for (Floats values(block.values); Index(stored[output].size()) < kInputs;) {
+      for (std::byte& byte : bytes) byte = std::byte(random());
+      one.fill(0, 1, format, bytes.data(), block.bytes);
+      portable->kernels.read_output(one.view(), 0, values.data());
+      if (!std::all_of(values.begin(), values.end(), [](float value) { return std::abs(value) < 1e4; })) continue;
+      extend(row, bytes), extend(stored[output], Row(values.begin(), values.end()));
+    }
+    matrix.fill(output, 1, format, row.data(), row.size());
+    Floats values(kInputs);
+    runtime->kernels.read_output(matrix.view(), output, values.data());
+    report.expect(Row(values.begin(), values.end()) == stored[output], "blocks read back exactly");
+  }
+  test_products(report, matrix, stored, 14, 1);
 }
 
 // A sum is largest when the inputs are parallel to the weights. The weights' norms lie just around 1, so that one of
@@ -110,7 +147,7 @@ void test_fixed_point_extremes(Report& report, const std::string& set) {
 void test_rescoring(Report& report, const std::string& set, Index outputs) {
   constexpr Index kInputs = 45, kRows = 3, kBest = 64;
   std::mt19937 random(4);
-  const Weights weights(std::make_shared<Runtime>(set, 2), Format::kInt8, outputs, kInputs, random);
+  const Weights weights(std::make_shared<Runtime>(set, 2), Format::kQ8_0, outputs, kInputs, random);
   Floats in = random_values(random, kRows * kInputs, 64), exact(kRows * outputs), estimate(exact.size());
   in.back() = NAN;
   weights.matrix->multiply(in.data(), kInputs, kRows, nullptr, exact.data(), outputs);
@@ -217,9 +254,9 @@ void test_pool(Report& report, Index threads) {
 }
 
 int run(const char* expected_set) {
-  constexpr std::pair<Format, const char*> kFormats[] = {{Format::kF32, "f32"},   {Format::kBf16, "bf16"},
-                                                         {Format::kF16, "f16"},   {Format::kInt8, "int8"},
-                                                         {Format::kInt4, "int4"}, {Format::kFixed16, "fixed16"}};
+  constexpr std::pair<Format, const char*> kFormats[] = {
+      {Format::kF32, "f32"},   {Format::kBf16, "bf16"}, {Format::kF16, "f16"},  {Format::kFixed16, "fixed16"},
+      {Format::kQ8_0, "q8_0"}, {Format::kQ6K, "q6_k"},  {Format::kQ5K, "q5_k"}, {Format::kQ4K, "q4_k"}};
   Report report;
   report.begin("dispatch");
   if (expected_set) report.expect(instruction_sets().front() == expected_set, "the expected instruction set is chosen");
@@ -227,10 +264,14 @@ int run(const char* expected_set) {
     std::printf("testing %s\n", set.c_str());
     for (const auto& [format, name] : kFormats) {
       report.begin(set + " " + name);
-      test_product(report, set, format, 1, 1, 2, 1);
-      test_product(report, set, format, 35, 45, 38, 1);    // every tile height, and more than three tiles
-      test_product(report, set, format, 33, 3700, 14, 6);  // several cache blocks, and several tasks
+      test_rounded(report, set, format, 1, 1, 2, 1);
+      test_rounded(report, set, format, 35, 45, 38, 1);    // every tile height, and more than three tiles
+      test_rounded(report, set, format, 33, 3700, 14, 6);  // several cache blocks, and several tasks
       test_network(report, set, format);
+    }
+    for (int format = int(Format::kQ4_0); format <= int(Format::kCoded); format++) {
+      report.begin(set + " block format " + std::to_string(format));
+      test_blocks(report, set, Format(format));
     }
     report.begin(set + " fixed16");
     test_fixed_point_extremes(report, set);

@@ -79,7 +79,7 @@ KERNELS = list(kernel_calls(Runtime("portable", 1)))
 def test_constructors(parts):
     assert_checked(Runtime, ["portable", "", "sse9"], [1, 0, 1025, *OUTSIDE])
     size = [1, 0, 2**24 + 1, *OUTSIDE]
-    assert_checked(Matrix, [parts.runtime], [Format.int4], size, size)
+    assert_checked(Matrix, [parts.runtime], [Format.q4_k], size, size)
     assert_checked(KvPages, [parts.runtime])
     assert_checked(Program, [parts.runtime], [parts.memory, KvPages(Runtime("portable", 1))])
     assert_checked(Columns, [0], [0], [1])
@@ -97,12 +97,25 @@ def test_numbers_that_name_no_enum_member(parts):
         parts.program.activate(ROW, ROW, 99)
 
 
-@pytest.mark.parametrize("stored", [Format.f32, Format.int8, Format.int4, Format.fixed16])
+@pytest.mark.parametrize("stored", [Format.f32, Format.q8_0, Format.q4_k, Format.fixed16])
 def test_fill(parts, stored):
     shapes = [(2, WIDTH), (0, WIDTH), (VOCAB + 1, WIDTH), (2, WIDTH - 1), (2, WIDTH + 1), (2, 0)]
     rows = [*(np.ones(shape, np.float32) for shape in shapes), np.ones((2, WIDTH), np.uint16), np.ones((2, WIDTH))]
-    formats = [Format.f32, Format.bf16, Format.int8, Format.int4, Format.fixed16]
+    formats = [Format.f32, Format.bf16, Format.q8_0, Format.q4_k, Format.fixed16]
     assert_checked(Matrix(parts.runtime, stored, VOCAB, WIDTH).fill, [0, VOCAB - 1, *OUTSIDE], formats, rows)
+
+
+def test_blocks_fill_only_their_own_format_in_whole_rows(parts):
+    rows = [np.zeros(shape, np.uint8) for shape in [(2, 144), (2, 143), (2, 288), (VOCAB + 1, 144)]]
+    importance = [np.ones(size, np.float32) for size in (256, 255, 257)]
+    formats = [Format.q4_k, Format.q4_0, Format.iq4_xs]
+    assert_checked(Matrix(parts.runtime, Format.q4_k, VOCAB, 256).fill, [0], formats, rows, importance)
+    with pytest.raises(ValueError, match="wide"):
+        Matrix(parts.runtime, Format.q4_k, VOCAB, 288).fill(0, Format.q4_k, rows[0])
+    with pytest.raises(ValueError, match="format"):
+        Matrix(parts.runtime, Format.q2_k, VOCAB, 256).fill(0, Format.f32, np.ones((1, 256), np.float32))
+    with pytest.raises(ValueError, match="codebook"):
+        Matrix(parts.runtime, Format.coded, VOCAB, 256, 1, range(17))
 
 
 def test_a_float_matrix_takes_only_its_own_format(parts):
@@ -157,8 +170,8 @@ def test_a_coarse_head(parts):
         parts.program.set_coarse_head(parts.table)
     parts.program.set_head(ROW, parts.table, 0)
     shapes = [(VOCAB, WIDTH), (VOCAB - 1, WIDTH), (VOCAB + 1, WIDTH), (VOCAB, WIDTH - 1), (VOCAB, WIDTH + 1)]
-    stranger = Matrix(Runtime("portable", 1), Format.int4, VOCAB, WIDTH)
-    assert_checked(parts.program.set_coarse_head, [*(Matrix(parts.runtime, Format.int4, *s) for s in shapes), stranger])
+    stranger = Matrix(Runtime("portable", 1), Format.q4_k, VOCAB, WIDTH)
+    assert_checked(parts.program.set_coarse_head, [*(Matrix(parts.runtime, Format.q4_k, *s) for s in shapes), stranger])
 
 
 def test_a_program_without_a_head(parts):
