@@ -16,6 +16,7 @@ from foredraft.backends.transformers import TransformersBackend
 from foredraft.checkpoint import open_checkpoint
 from foredraft.core import Feed
 from foredraft.errors import RequestError
+from foredraft.loading.opened import end_tokens
 from tests.checkpoint.mock_hub import ADAPTER, REPO
 from tests.checkpoint.refusals import refused
 from tests.support.checkpoints import write_checkpoint
@@ -198,7 +199,7 @@ def test_the_adapters_tokenizer_and_its_end_token_apply(base, adapter):
     tokenizer.save_pretrained(adapter)
     checkpoint, end = open_checkpoint(adapter), tokenizer.eos_token_id
     assert checkpoint.tokenizer().encode("<turn>", add_special_tokens=False) == [end]
-    assert checkpoint.generation.eos_token_ids == open_checkpoint(base).generation.eos_token_ids | {end}
+    assert end_tokens(checkpoint, checkpoint.tokenizer()) == open_checkpoint(base).generation.eos_token_ids | {end}
 
 
 @pytest.mark.parametrize(

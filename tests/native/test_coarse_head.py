@@ -70,6 +70,6 @@ def test_a_draft_with_its_original_weights_keeps_its_head(tmp_path):
 
 
 def test_a_step_is_priced_by_the_coarse_head(tmp_path):
-    write_checkpoint(tmp_path, vocab_size=4096)
+    write_checkpoint(tmp_path, vocab_size=4096, hidden_size=256)
     saved = load(tmp_path, "int8").weight_bytes - load(tmp_path, "int8", draft=True).weight_bytes
-    assert saved == 4096 * 64 / 2
+    assert saved == 4096 * 256 / 2

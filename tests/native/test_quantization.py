@@ -45,15 +45,30 @@ def test_groups_of_zeros_quantise_to_zeros(tmp_path, weights):
         ("bf16", "original", 16, 16),
         ("f16", "original", 16, 16),
         ("bf16", "int8", 8.5, 8.5),
-        ("f32", "int4", 4.5, 8.5),
+        ("f32", "int4", 4.5 + (6.5625 - 4.5) / 18, 6.5625),  # the values' projections are an eighteenth
     ],
 )
 def test_weights_take_the_stated_memory(tmp_path, dtype, weights, layer_bits, table_bits, tied):
-    write_checkpoint(tmp_path, dtype=dtype, vocab_size=320, tie_word_embeddings=tied)
+    write_checkpoint(
+        tmp_path, dtype=dtype, vocab_size=320, hidden_size=256, intermediate_size=512, tie_word_embeddings=tied
+    )
     layers = sum(tensor.size for name, tensor in read_tensors(tmp_path).items() if name.endswith("proj.weight"))
-    table = 320 * 64
+    table = 320 * 256
     model = load(tmp_path, weights)
     assert (model.vocab_size, model.max_context, model.parameters) == (320, 256, layers + table)
-    assert model.weight_bytes == (layers * layer_bits + table * table_bits) / 8
+    assert model.weight_bytes == round((layers * layer_bits + table * table_bits) / 8)
     needed = CpuBackend(1).memory_needed(open_checkpoint(tmp_path), weights)
     assert needed == model.weight_bytes + (0 if tied else table * table_bits / 8)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("factor", [2.0**-14, 2.0**12])
+def test_very_small_and_very_large_weights_lose_no_more_than_others(tmp_path, weights, factor):
+    def error():
+        original = score(load(tmp_path), TOKENS)
+        return np.linalg.norm(score(load(tmp_path, weights), TOKENS) - original) / np.linalg.norm(original)
+
+    tensors, usual = read_tensors(write_checkpoint(tmp_path, **ODD)), error()
+    tensors["lm_head.weight"] *= factor
+    write_tensors(tmp_path, tensors)
+    assert error() == pytest.approx(usual, rel=0.05)

@@ -43,7 +43,7 @@ CODEBOOKS: Mapping[DType, Codebook] = {
 
 def _fields(words: Blocks, width: int, count: int) -> Blocks:
     """The first `count` bit fields of each word, end to end."""
-    return (words[..., None] >> width * np.arange(count) & (1 << width) - 1).reshape(len(words), -1)
+    return np.reshape(words[..., None] >> width * np.arange(count) & (1 << width) - 1, (len(words), -1))
 
 
 def _words(blocks: Blocks, start: int, size: int) -> Blocks:
@@ -66,7 +66,7 @@ _STEPS: Mapping[DType, Callable[[Blocks], Blocks]] = {
 
 def _scale_bits(blocks: Blocks, dtype: DType) -> Blocks:
     if dtype == "iq1_m":  # four bits in each word of subscales
-        return (_words(blocks, -8, 2) >> 12 << 4 * np.arange(4)).sum(1, keepdims=True).astype(np.uint16)
+        return np.asarray((_words(blocks, -8, 2) >> 12 << 4 * np.arange(4)).sum(1, keepdims=True), np.uint16)
     return _words(blocks, -2, 2) if dtype.startswith("tq") else _words(blocks[:, :2], 0, 2)
 
 

@@ -62,7 +62,9 @@ class GraphTensors:
         return tuple(self._stored[name] for name, _ in tensors.parts)
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        return np.concatenate([self.weights.read(name) for name in self.names(vector)]) + np.float32(vector.plus)
+        values = np.concatenate([self.weights.read(name) for name in self.names(vector)])
+        with np.errstate(invalid="ignore"):  # a NaN is reported once it reaches the logits
+            return values + np.float32(vector.plus)
 
 
 def check_unused(model_name: str, used: Set[str], unused: Set[str], misindexed: Set[str], usual: str = "$^") -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from foredraft.backends.cpu._kernels import Format
 from foredraft.checkpoint import DType
@@ -29,38 +29,56 @@ BITS: Mapping[Format, float] = {
     Format.coded: 4.5625,
 }
 
+_LAYER = re.compile(r"\.(\d+)\.")
+_VALUES = re.compile(r"\.v_proj\.")
+_MLP_OUTPUTS = re.compile(r"\.(down_proj|output_linear|mlp\.c_proj|w2)\.")
+
 
 def format_of(dtype: DType) -> Format:
     """The format that holds a stored type's values exactly."""
     return Format.coded if dtype in RARE_BLOCKS else Format[dtype]
 
 
-def part_format(matrix: Matrix, part: str, stored: DType, weight_format: str, *, copy: bool = False) -> Format:
-    """What is quantised already stays as it is. A `copy` only drafts, so its speed matters more than its precision."""
-    if weight_format == "original" or matrix.role == "positions" or is_quantised(stored):
-        return format_of(stored)
-    if weight_format == "int8":
-        return Format.q8_0
-    if matrix.role != "layer":
-        return Format.q6_k
-    import os
+class FormatChoice:
+    """The formats of one graph's matrices under one of WEIGHT_FORMATS."""
 
-    for rule in os.environ.get("RULES", "").split():
-        pattern, _, name = rule.partition("=")
-        if re.search(pattern, part):
-            return Format[name]
-    return Format.q4_k
+    def __init__(self, graph: Graph, weight_format: str) -> None:
+        self._graph = graph
+        self._weight_format = weight_format
+        self._layers = 1 + max(_layer_of(name) for matrix in graph.matrices for name, _ in matrix.parts)
+
+    def of_parts(self, matrix: Matrix, stored: Sequence[DType]) -> list[Format]:
+        """What is quantised already stays as it is."""
+        return [
+            format_of(dtype) if is_quantised(dtype) or self._keeps(matrix) else self._rounded(matrix, name)
+            for (name, _), dtype in zip(matrix.parts, stored, strict=True)
+        ]
+
+    def packed_bytes(self, stored: Callable[[Matrix], Sequence[DType]], *, copy: bool) -> int:
+        """The memory that the weights will take. A copy borrows its tables, and adds only a coarse output matrix."""
+        head = self._graph.head
+        own = [
+            m
+            for m in self._graph.matrices
+            if m.role == "layer" or not (copy or (m is head and self._graph.naming.tied))
+        ]
+        bits = copy * head.outputs * head.inputs * BITS[COARSE_HEAD]
+        for matrix in own:
+            for (_, rows), packed in zip(matrix.parts, self.of_parts(matrix, stored(matrix)), strict=True):
+                bits += rows * matrix.inputs * BITS[packed]
+        return int(bits / 8)
+
+    def _keeps(self, matrix: Matrix) -> bool:
+        return self._weight_format == "original" or matrix.role == "positions"
+
+    def _rounded(self, matrix: Matrix, name: str) -> Format:
+        """int4 spends six bits where they do the most good: on tables, values, and the outer layers' MLP outputs."""
+        if self._weight_format == "int8":
+            return Format.q8_0
+        is_outer = min(_layer_of(name), self._layers - 1 - _layer_of(name)) < self._layers // 8
+        matters = matrix.role != "layer" or _VALUES.search(name) or (is_outer and _MLP_OUTPUTS.search(name))
+        return Format.q6_k if matters else Format.q4_k
 
 
-def packed_bytes(graph: Graph, weight_format: str, stored: Callable[[Matrix], list[DType]], *, copy: bool) -> int:
-    """The memory that the weights will take. A copy borrows its tables, and adds only a coarse output matrix."""
-
-    def bits(matrix: Matrix) -> float:
-        if matrix.role != "layer" and (copy or (matrix == graph.head and graph.naming.tied)):
-            return matrix.outputs * BITS[COARSE_HEAD] if copy and matrix == graph.head else 0
-        parts = zip(matrix.parts, stored(matrix), strict=True)
-        return sum(
-            rows * BITS[part_format(matrix, name, dtype, weight_format, copy=copy)] for (name, rows), dtype in parts
-        )
-
-    return int(sum(matrix.inputs * bits(matrix) for matrix in set(graph.matrices)) / 8)
+def _layer_of(name: str) -> int:
+    return int(found[1]) if (found := _LAYER.search(name)) else 0

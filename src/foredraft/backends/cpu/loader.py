@@ -9,7 +9,7 @@ from typing import TypeAlias
 from foredraft import machine
 from foredraft.backends.cpu import _kernels
 from foredraft.backends.cpu.executor import CpuExecutor
-from foredraft.backends.cpu.formats import WEIGHT_FORMATS, packed_bytes
+from foredraft.backends.cpu.formats import WEIGHT_FORMATS, FormatChoice
 from foredraft.backends.cpu.packing import Packer
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
@@ -41,7 +41,9 @@ class CpuBackend:
 
     def memory_needed(self, checkpoint: Checkpoint, weight_format: str, *, copy: bool = False) -> int:
         """About the size of the loaded weights, judged from the config alone. See `load` for a `copy`."""
-        return packed_bytes(graph_for(checkpoint.config), weight_format, _declared_dtypes(checkpoint), copy=copy)
+        return FormatChoice(graph_for(checkpoint.config), weight_format).packed_bytes(
+            _declared_dtypes(checkpoint), copy=copy
+        )
 
     def load(
         self,
@@ -62,7 +64,7 @@ class CpuBackend:
         with checkpoint.weights() as weights:
             tensors = GraphTensors(graph, weights, checkpoint.name, copy=copy)
             tables = copy_of.executor.tables if copy_of else {}
-            packer = Packer(self.runtime, tensors, weight_format, tables, float32=float32)
+            packer = Packer(self.runtime, tensors, FormatChoice(graph, weight_format), tables, float32=float32)
             _check_memory(checkpoint, graph, weight_format, packer.published_dtypes, copy)
             memory = copy_of.executor.memory if copy_of else None
             coarse = draft and (weight_format != "original" or checkpoint.quantised)
@@ -85,7 +87,10 @@ def _check_memory(
     checkpoint: Checkpoint, graph: Graph, weight_format: str, stored: Callable[[Matrix], list[DType]], copy: bool
 ) -> None:
     available = machine.available_memory()
-    needs = {option: packed_bytes(graph, option, stored, copy=copy) + _WORKING_BYTES for option in WEIGHT_FORMATS}
+    needs = {
+        option: FormatChoice(graph, option).packed_bytes(stored, copy=copy) + _WORKING_BYTES
+        for option in WEIGHT_FORMATS
+    }
     if available is None or needs[weight_format] <= available:
         return
     fitting = [f"{option} weights ({machine.format_bytes(n)})" for option, n in needs.items() if n <= available]

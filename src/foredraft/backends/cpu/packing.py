@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from foredraft.backends.codebooks import CODEBOOKS, Codebook, widened
 from foredraft.backends.cpu import _kernels
 from foredraft.backends.cpu._kernels import Format
-from foredraft.backends.cpu.formats import format_of, part_format
+from foredraft.backends.cpu.formats import FormatChoice, format_of
 from foredraft.backends.tensors import GraphTensors, row_ranges
 from foredraft.checkpoint import DType, to_float32
 from foredraft.checkpoint.dtypes import is_quantised
 from foredraft.models.graph import Matrix, Vector
 
-_FLOATS = (Format.f32, Format.bf16, Format.f16)
+_UNSCALED = (Format.f32, Format.bf16, Format.f16, Format.fixed16)
 _OWN_ROUNDING = Codebook((), unit=2**-8)
 """With this unit, an f16 scale suits weights from about 1e-7 to 30,000."""
 
@@ -37,13 +37,13 @@ def _suits_fixed16(matrix: Matrix) -> bool:
 
 
 class Packer:
-    """Packs each of a graph's matrices once. A `copy` of a loaded model is given that model's tables, to borrow."""
+    """Packs each of a graph's matrices once. Those in `borrowed` are packed already."""
 
     def __init__(
         self,
         runtime: _kernels.Runtime,
         tensors: GraphTensors,
-        weight_format: str,
+        formats: FormatChoice,
         borrowed: Mapping[Matrix, _kernels.Matrix],
         *,
         float32: bool,
@@ -51,9 +51,8 @@ class Packer:
         self.tensors = tensors
         self._runtime = runtime
         self._weights = tensors.weights
-        self._weight_format = weight_format
+        self._formats = formats
         self._float32 = float32
-        self._copy = bool(borrowed)
         self._packed = {tensors.names(matrix): [packed] for matrix, packed in borrowed.items()}
 
     def published_dtypes(self, matrix: Matrix) -> list[DType]:
@@ -81,16 +80,15 @@ class Packer:
 
     def _parts(self, matrix: Matrix) -> list[_Part]:
         names, parts = self.tensors.names(matrix), []
-        given = _alike(map(self._weights.dtype, names))
-        for name, (_, outputs), published, dtype in zip(
-            names, matrix.parts, self.published_dtypes(matrix), given, strict=True
+        targets = self._formats.of_parts(matrix, self.published_dtypes(matrix))
+        for name, (_, outputs), target, dtype in zip(
+            names, matrix.parts, targets, _alike(map(self._weights.dtype, names)), strict=True
         ):
-            target = part_format(matrix, name, published, self._weight_format, copy=self._copy)
             if target in (Format.bf16, Format.f16):
                 target = self._sixteen_bit_format(matrix, target, dtype)
-            as_stored = target == format_of(published) or target in (*_FLOATS, Format.fixed16)
+            is_rounded = target != format_of(dtype) and target not in _UNSCALED
             parts.append(
-                _Part(name, outputs, target, CODEBOOKS.get(dtype, Codebook(())) if as_stored else _OWN_ROUNDING)
+                _Part(name, outputs, target, _OWN_ROUNDING if is_rounded else CODEBOOKS.get(dtype, Codebook(())))
             )
         return parts
 
@@ -138,10 +136,6 @@ def _alike(dtypes: Iterable[DType]) -> list[DType]:
 
 def _importance(gain: NDArray[np.float32]) -> NDArray[np.float32] | None:
     """An input's size follows its gain, and so does the harm of an error in the weights that multiply it."""
-    import os
-
-    power, floor = float(os.environ.get("POWER", 2)), float(os.environ.get("FLOOR", 0.1))
     with np.errstate(all="ignore"):
-        squares = np.abs(gain) ** power
-        relative = squares / squares.mean() + np.float32(floor)
+        relative = np.square(gain) / np.square(gain).mean() + np.float32(0.1)
     return relative if np.isfinite(relative).all() else None
