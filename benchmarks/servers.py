@@ -92,7 +92,7 @@ def _serving(
             while not _is_healthy(port):
                 if process.poll() is not None:
                     raise ChildProcessError(f"exit status {process.returncode}")
-                time.sleep(0.1)
+                time.sleep(0.01)
             yield port
         except (OSError, HTTPException) as error:
             log.seek(0)

@@ -107,9 +107,10 @@ def test_fill(parts, stored):
 
 def test_blocks_fill_only_their_own_format_in_whole_rows(parts):
     rows = [np.zeros(shape, np.uint8) for shape in [(2, 144), (2, 143), (2, 288), (VOCAB + 1, 144)]]
-    importance = [np.ones(size, np.float32) for size in (256, 255, 257)]
     formats = [Format.q4_k, Format.q4_0, Format.iq4_xs]
-    assert_checked(Matrix(parts.runtime, Format.q4_k, VOCAB, 256).fill, [0], formats, rows, importance)
+    assert_checked(Matrix(parts.runtime, Format.q4_k, VOCAB, 256).fill, [0], formats, rows)
+    with pytest.raises(ValueError, match="importance"):
+        Matrix(parts.runtime, Format.q4_k, VOCAB, 256).fill(0, Format.q4_k, rows[0], np.ones(257, np.float32))
     with pytest.raises(ValueError, match="wide"):
         Matrix(parts.runtime, Format.q4_k, VOCAB, 288).fill(0, Format.q4_k, rows[0])
     with pytest.raises(ValueError, match="format"):

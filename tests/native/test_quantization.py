@@ -45,12 +45,12 @@ def test_groups_of_zeros_quantise_to_zeros(tmp_path, weights):
         ("bf16", "original", 16, 16),
         ("f16", "original", 16, 16),
         ("bf16", "int8", 8.5, 8.5),
-        ("f32", "int4", 4.5 + (6.5625 - 4.5) / 18, 6.5625),  # the values' projections are an eighteenth
+        ("f32", "int4", 4.5 + (6.5625 - 4.5) / 12, 6.5625),  # the values' projections are a twelfth
     ],
 )
 def test_weights_take_the_stated_memory(tmp_path, dtype, weights, layer_bits, table_bits, tied):
     write_checkpoint(
-        tmp_path, dtype=dtype, vocab_size=320, hidden_size=256, intermediate_size=512, tie_word_embeddings=tied
+        tmp_path, dtype=dtype, vocab_size=320, hidden_size=256, intermediate_size=256, tie_word_embeddings=tied
     )
     layers = sum(tensor.size for name, tensor in read_tensors(tmp_path).items() if name.endswith("proj.weight"))
     table = 320 * 256

@@ -1,5 +1,6 @@
 """Memory, threads and processes."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -77,6 +78,7 @@ def test_weights_go_back_to_the_system_with_their_model(tmp_path):
     write_checkpoint(tmp_path, dtype="bf16", hidden_size=512, intermediate_size=4096)
     backend = CpuBackend(1)  # outlives the models
     backend.load(open_checkpoint(tmp_path))  # grows the heap
+    gc.collect()  # or earlier tests' memory might be freed in between
     for _ in range(3):
         start, model = resident_bytes(), backend.load(open_checkpoint(tmp_path))
         size = model.weight_bytes

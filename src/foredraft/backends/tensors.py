@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Set
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.checkpoint import Weights
+from foredraft.checkpoint import Config, Weights
 from foredraft.errors import ModelError
 from foredraft.models.graph import Graph, Matrix, Vector
 
@@ -29,7 +29,8 @@ def row_ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
 class GraphTensors:
     """A checkpoint's weights, checked against a graph. A `copy` of a model that is loaded repeats no notice."""
 
-    def __init__(self, graph: Graph, weights: Weights, model_name: str, *, copy: bool = False) -> None:
+    def __init__(self, graph: Graph, weights: Weights, config: Config, *, copy: bool = False) -> None:
+        model_name = config.source
         shapes: dict[str, tuple[int, ...]] = {name: (size,) for vector in graph.vectors for name, size in vector.parts}
         for matrix in graph.matrices:
             for name, outputs in matrix.parts:
@@ -42,7 +43,7 @@ class GraphTensors:
                 if stored.setdefault(name, found) != found:
                     raise _inconsistent(model_name, f"the weights hold both {stored[name]} and {found}")
                 if (actual := weights.shape(found)) != shape:
-                    raise _inconsistent(model_name, f"{found} has shape {actual}, but its config implies {shape}")
+                    raise _inconsistent(model_name, f"{found} has shape {actual}, but {config.file} implies {shape}")
         used = set(stored.values())
 
         # A checkpoint that says "tied" but stores two different tables is run with both, as transformers runs it.
@@ -51,9 +52,11 @@ class GraphTensors:
             stored.update(dict.fromkeys(naming.tied, tables[0]))
         for name in shapes:
             if name not in stored:
-                raise _inconsistent(model_name, f"the weights lack {name}, which its config calls for")
+                raise _inconsistent(model_name, f"the weights lack {name}, which {config.file} calls for")
         if not copy:
-            check_unused(model_name, used, set(weights.names) - used, weights.misindexed - used, naming.unused)
+            check_unused(
+                model_name, used, set(weights.names) - used, weights.misindexed - used, naming.unused, config.file
+            )
         self.weights = weights
         self._stored = stored
 
@@ -67,7 +70,14 @@ class GraphTensors:
             return values + np.float32(vector.plus)
 
 
-def check_unused(model_name: str, used: Set[str], unused: Set[str], misindexed: Set[str], usual: str = "$^") -> None:
+def check_unused(
+    model_name: str,
+    used: Set[str],
+    unused: Set[str],
+    misindexed: Set[str],
+    usual: str = "$^",
+    file: str = "config.json",
+) -> None:
     """Give one notice for the tensors that a model does not use, leaving out those that match `usual`.
 
     A whole layer more, with the same tensors as one that is used, means that the config belongs to other weights.
@@ -76,7 +86,7 @@ def check_unused(model_name: str, used: Set[str], unused: Set[str], misindexed: 
     complete = {frozenset(layers[layer]) for layer in used_layers}
     unusual = {name for name in unused if not re.search(usual, name)}
     if extra := [layer for layer in _by_layer(unusual) if layer not in used_layers and layers[layer] in complete]:
-        raise _inconsistent(model_name, f"the weights hold {min(extra)!r:.150}, a layer that its config does not have")
+        raise _inconsistent(model_name, f"the weights hold {min(extra)!r:.150}, a layer that {file} does not have")
     if names := sorted(unusual | misindexed):
         others = f" and {len(names) - 1} more" if names[1:] else ""
         log.warning("%s lists tensors that the model does not use: %.150r%s.", model_name, names[0], others)
@@ -91,7 +101,7 @@ def _by_layer(names: Iterable[str]) -> dict[str, set[str]]:
 
 
 def _inconsistent(model_name: str, problem: str) -> ModelError:
-    return ModelError(f"{model_name}: {problem}; the two do not belong together, so fetch or export the model again")
+    return ModelError(f"{model_name}: {problem}; the files do not belong together, so fetch or export the model again")
 
 
 def _equal(weights: Weights, first: str, second: str) -> bool:

@@ -22,7 +22,7 @@ class Config:
     def __init__(self, values: Mapping[str, Any], source: str, file: str = "config.json", prefix: str = "") -> None:
         self.source = source
         self._values = values
-        self._file = file
+        self.file = file
         self._prefix = prefix
 
     @property
@@ -60,19 +60,19 @@ class Config:
     def section(self, *keys: str) -> Config:
         """A nested object, which is empty if absent."""
         values = self._find(keys, None, "an object", lambda raw: isinstance(raw, dict))
-        return Config(values or {}, self.source, self._file, f"{self._prefix}{self.spelling(*keys)}.")
+        return Config(values or {}, self.source, self.file, f"{self._prefix}{self.spelling(*keys)}.")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
         """These values for the keys that are absent. A key that is null stays so."""
-        return Config({**defaults, **self._values}, self.source, self._file, self._prefix)
+        return Config({**defaults, **self._values}, self.source, self.file, self._prefix)
 
     def overridden(self, values: Mapping[str, Any]) -> Config:
-        return Config({**self._values, **values}, self.source, self._file, self._prefix)
+        return Config({**self._values, **values}, self.source, self.file, self._prefix)
 
     def invalid(self, key: str, expected: str) -> ModelError:
         """The error to raise when the value under `key` is not `expected`."""
         found = reprlib.repr(self.get(key))
-        return ModelError(f"{self.source}: {self._prefix}{key} in {self._file} is {found}; it must be {expected}")
+        return ModelError(f"{self.source}: {self._prefix}{key} in {self.file} is {found}; it must be {expected}")
 
     def spelling(self, *keys: str) -> str:
         """The one of `keys` that a getter reads."""
@@ -83,7 +83,7 @@ class Config:
         value = self.get(key)
         if value is None and default is _REQUIRED:
             names = " or ".join(self._prefix + key for key in keys)
-            raise ModelError(f"{self.source}: {self._file} has no {names}; set it to {expected}")
+            raise ModelError(f"{self.source}: {self.file} has no {names}; set it to {expected}")
         if value is not None and not accepts(value):
             raise self.invalid(key, expected)
         return value

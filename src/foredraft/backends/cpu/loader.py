@@ -62,7 +62,7 @@ class CpuBackend:
         graph, copy = graph_for(checkpoint.config), copy_of is not None
         _check_memory(checkpoint, graph, weight_format, _declared_dtypes(checkpoint), copy)
         with checkpoint.weights() as weights:
-            tensors = GraphTensors(graph, weights, checkpoint.name, copy=copy)
+            tensors = GraphTensors(graph, weights, checkpoint.config, copy=copy)
             tables = copy_of.executor.tables if copy_of else {}
             packer = Packer(self.runtime, tensors, FormatChoice(graph, weight_format), tables, float32=float32)
             _check_memory(checkpoint, graph, weight_format, packer.published_dtypes, copy)

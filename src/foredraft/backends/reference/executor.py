@@ -30,7 +30,7 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 def load(checkpoint: Checkpoint) -> GraphModel[ReferenceExecutor]:
     graph = graph_for(checkpoint.config)
     with checkpoint.weights() as weights:
-        return GraphModel(graph, ReferenceExecutor(graph, GraphTensors(graph, weights, checkpoint.name)))
+        return GraphModel(graph, ReferenceExecutor(graph, GraphTensors(graph, weights, checkpoint.config)))
 
 
 class _Pages:

@@ -88,7 +88,7 @@ def _changed(config: Config, changes: dict[str, Any]) -> Config:
     values = _values(config) | changes
     if text_config := _values(config.section("text_config")):
         values["text_config"] = text_config | changes
-    return Config(values, config.source)
+    return Config(values, config.source, config.file)
 
 
 def _values(config: Config) -> dict[str, Any]:
