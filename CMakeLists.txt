@@ -19,8 +19,8 @@ endif()
 set(ARITHMETIC_OPTIONS -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
 find_package(Threads REQUIRED)
-add_library(arithmetic STATIC csrc/batch.cpp csrc/kv_pages.cpp csrc/matrix.cpp csrc/memory.cpp csrc/program.cpp
-                              csrc/runtime.cpp csrc/thread_pool.cpp)
+add_library(arithmetic STATIC csrc/batch.cpp csrc/experts.cpp csrc/kv_pages.cpp csrc/matrix.cpp csrc/memory.cpp
+                              csrc/program.cpp csrc/recurrent.cpp csrc/runtime.cpp csrc/thread_pool.cpp)
 target_compile_options(arithmetic PRIVATE ${ARITHMETIC_OPTIONS})
 target_link_libraries(arithmetic PUBLIC Threads::Threads)
 

@@ -8,6 +8,7 @@ namespace foredraft {
 namespace {
 
 constexpr Index kMaxRows = 1 << 16;
+constexpr Index kMaxLevels = 4096;
 
 // Whether `starts` cuts `total` items into one run for each sequence.
 bool divides(const std::vector<Index>& starts, size_t sequences, size_t total) {
@@ -35,6 +36,26 @@ Batch::Batch(const BatchArrays& arrays, const KvPages& pages)
     previous = row;
   }
   for (size_t sequence = 0; sequence < sequences; sequence++) add_sequence(arrays, sequence, pages);
+  if (!arrays.steps.empty()) add_steps(arrays, pages);
+}
+
+void Batch::add_steps(const BatchArrays& arrays, const KvPages& pages) {
+  require(arrays.steps.size() % 4 == 0 && divides(arrays.step_starts, arrays.lengths.size(), arrays.steps.size() / 4),
+          "the steps do not describe the same sequences");
+  const auto state = [&](Index code) -> StateRef {
+    if (code >= 0) return {pages.data(code, pages.state_group()), 0};
+    require(code >= -kMaxLevels - 1, "scratch level out of range");
+    levels = std::max(levels, -1 - code);
+    return {nullptr, -2 - code};
+  };
+  for (const Index* step = arrays.steps.data(); step < arrays.steps.data() + arrays.steps.size(); step += 4) {
+    require(step[0] >= -1 && step[0] < rows() && (step[0] >= 0 || step[1] >= 0) && step[3] != -1,
+            "a step needs inputs, and a place for its state");
+    steps_.push_back(
+        {step[0], step[1] < 0 ? nullptr : pages.data(step[1], pages.row_group()), state(step[2]), state(step[3])});
+  }
+  for (size_t i = 0; i < arrays.lengths.size(); i++)
+    steps.emplace_back(steps_.data() + arrays.step_starts[i], steps_.data() + arrays.step_starts[i + 1]);
 }
 
 void Batch::add_sequence(const BatchArrays& arrays, Index sequence, const KvPages& pages) {
@@ -67,6 +88,7 @@ void Batch::add_sequence(const BatchArrays& arrays, Index sequence, const KvPage
 }
 
 void Batch::keep_wanted() {
+  steps.clear();  // their rows are gone
   for (size_t row = 0; row < want.size(); row++) {
     tokens[row] = tokens[want[row]];
     places[row] = places[want[row]];

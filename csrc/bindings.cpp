@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -22,6 +23,7 @@ NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);
 
   module.attr("PAGE_SLOTS") = kGroup;
+  module.attr("EXPERT_PADDING") = kGroup;
   module.attr("FIXED16_GROUP") = kFixed16Group;
   module.def("instruction_sets", instruction_sets);
 
@@ -49,7 +51,9 @@ NB_MODULE(_kernels, module) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("gelu_erf", Activation::kGeluErf)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("identity", Activation::kIdentity);
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::new_([](const std::string& set, Index threads) { return std::make_shared<Runtime>(set, threads); }))
@@ -76,6 +80,7 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<std::shared_ptr<Runtime>>())
       .def("add_group", &KvPages::add_group)
       .def("add_state", &KvPages::add_state)
+      .def("add_recurrent", &KvPages::add_recurrent)
       .def("page_bytes", &KvPages::page_bytes)
       .def("open", &KvPages::open, Unlocked())
       .def("drop", &KvPages::drop, Unlocked())
@@ -83,6 +88,24 @@ NB_MODULE(_kernels, module) {
       .def("copy_slots", &KvPages::copy_slots, Unlocked());
 
   nb::class_<Columns>(module, "Columns").def(nb::init<Index, Index, Index>());
+
+  using Floats = std::vector<float>;
+  nb::class_<Routing>(module, "Routing").def(nb::init<Index, Index, bool, bool, Floats, Floats>());
+  nb::class_<Projection>(module, "Projection").def(nb::init<std::shared_ptr<Matrix>, Floats>());
+  nb::class_<Clamp>(module, "Clamp").def(nb::init<float, float>());
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::shared_ptr<Runtime>, Routing, Projection, Projection, Projection, Activation, Clamp>());
+
+  nb::class_<RecurrentPlace>(module, "RecurrentPlace").def(nb::init<Index, Index>());
+  nb::class_<RecurrenceShape>(module, "RecurrenceShape").def(nb::init<Index, Index, Index, Index, bool>());
+  nb::class_<Convolution>(module, "Convolution")
+      .def(nb::init<Index, const Floats&, Floats, Activation>())
+      .def_prop_ro("state_bytes", &Convolution::state_bytes)
+      .def_prop_ro("row_bytes", &Convolution::row_bytes);
+  nb::class_<Recurrence>(module, "Recurrence")
+      .def(nb::init<RecurrenceShape, const Floats&, Floats, Floats>())
+      .def_prop_ro("state_bytes", &Recurrence::state_bytes)
+      .def_prop_ro("row_bytes", &Recurrence::row_bytes);
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvPages>>())
@@ -92,7 +115,12 @@ NB_MODULE(_kernels, module) {
       .def("linear", &Program::linear)
       .def("rotate", &Program::rotate)
       .def("store_kv", &Program::store_kv)
-      .def("attend", &Program::attend)
+      .def("attend", &Program::attend, "queries"_a, "out"_a, "state"_a, "scale"_a, "sinks"_a = Floats())
+      .def("mix_experts", &Program::mix_experts)
+      .def("convolve", &Program::convolve)
+      .def("recur", &Program::recur, "queries"_a, "keys"_a, "values"_a, "times"_a, "strengths"_a.none(), "out"_a,
+           "recurrence"_a, "place"_a)
+      .def("regroup", &Program::regroup)
       .def("activate", &Program::activate, "source"_a, "out"_a, "activation"_a, "gate"_a = nb::none())
       .def("scale", &Program::scale, "source"_a, "out"_a, "factors"_a, "period"_a, "addend"_a = nb::none())
       .def("keep_wanted", &Program::keep_wanted)
@@ -106,9 +134,10 @@ NB_MODULE(_kernels, module) {
               if (!nb::try_cast(batch.attr(name), values, false)) throw nb::type_error("a batch holds int64 arrays");
               return std::vector<Index>(values.data(), values.data() + values.size());
             };
-            const BatchArrays arrays{array("tokens"),      array("want"),       array("row_starts"),
-                                     array("lengths"),     array("parents"),    array("parent_starts"),
-                                     array("page_tables"), array("page_starts")};
+            const BatchArrays arrays{array("tokens"),      array("want"),        array("row_starts"),
+                                     array("lengths"),     array("parents"),     array("parent_starts"),
+                                     array("page_tables"), array("page_starts"), array("steps"),
+                                     array("step_starts")};
             const nb::gil_scoped_release released;
             program.run(arrays, logits.data(), logits.size());
           },

@@ -13,6 +13,8 @@ using Index = std::ptrdiff_t;
 // Inputs come in groups of this many values: the unit of quantisation, of padding, and of positions in a KV page.
 constexpr Index kGroup = 32;
 constexpr Index kFixed16Group = 128;
+// A recurrent state is stored in blocks of this many value columns, which do not depend on each other.
+constexpr Index kStateColumns = 32;
 
 // The float formats, 16-bit fixed point, and the block formats of kernels/blocks.h.
 // clang-format off
@@ -21,7 +23,12 @@ enum class Format : int {
   kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kIq4Nl, kIq4Xs, kMxfp4, kCoded,
 };
 // clang-format on
-enum class Activation : int { kSilu, kGeluTanh, kGeluErf, kRelu };
+enum class Activation : int { kSilu, kGeluTanh, kGeluErf, kRelu, kSigmoid, kIdentity };
+
+// gpt-oss's activation: SiLU with a steeper `slope`, of a gate and a factor that are kept within `limit`.
+struct Clamp {
+  float slope, limit;
+};
 
 // A weight matrix in panels of `Kernels::panel_width` outputs, each laid out in the order that it is read.
 struct MatrixView {
@@ -48,6 +55,7 @@ struct LinearJob {
   Index rows;
   float* out;
   Index out_stride;
+  Index first_output = 0;  // the one that goes first in a row of `out`
 };
 
 // A page holds, for each state and KV head, a block of kGroup positions: int16 keys, int16 values, then their scales.
@@ -78,7 +86,32 @@ struct AttentionJob {
   Index heads, first, count;
   Index window;  // 0 for none
   float scale;
-  float* scratch;  // count * (2 * groups + pages) * kGroup values
+  const float* sinks;  // for each of the `heads`, a score that takes weight and has no value; may be null
+  float* scratch;      // count * (2 * groups + pages) * kGroup values
+};
+
+// `from` and `to` hold the last taps - 1 rows, and may be the same.
+struct ConvolutionStep {
+  const float* from;
+  float* to;
+  const float *row, *weights;
+  Index weights_stride;
+  const float* bias;
+  Index taps, columns;
+  Activation activation;
+  float* out;
+};
+
+// One block of one head's state, as key_dim rows of kStateColumns. `from` and `to` may be the same.
+struct RecurrenceStep {
+  const float* from;
+  float* to;
+  const float *key, *value, *query;  // with no query there is no `out`
+  Index key_dim, columns;
+  float decay, strength;
+  bool corrects;  // whether what the state already holds under this key is taken off the value
+  float skip;
+  float* out;
 };
 
 struct Kernels {
@@ -94,6 +127,8 @@ struct Kernels {
 
   Index (*packed_row_bytes)(const MatrixView&);
   void (*pack_row)(const MatrixView&, const float* in, Index row, Index rows, std::byte* packed);
+  // The same, from a row that was packed alone.
+  void (*copy_row)(const MatrixView&, const std::byte* alone, Index row, Index rows, std::byte* packed);
   // `scratch` holds rows * panel_width values.
   void (*linear)(const LinearJob&, Index first_panel, Index last_panel, float* scratch);
 
@@ -113,6 +148,10 @@ struct Kernels {
   void (*soft_cap)(float* values, float cap, Index size);
   // out = activation(in) * factor, where `factor` may be null.
   void (*activate)(Activation, const float* in, const float* factor, Index size, float* out);
+  void (*activate_clamped)(Clamp, const float* in, const float* factor, Index size, float* out);
+
+  void (*convolve)(const ConvolutionStep&);
+  void (*recur)(const RecurrenceStep&);
 };
 
 }  // namespace foredraft

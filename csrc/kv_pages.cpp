@@ -1,6 +1,7 @@
 #include "kv_pages.h"
 
 #include <cstring>
+#include <utility>
 
 #include "require.h"
 
@@ -9,12 +10,14 @@ namespace {
 
 constexpr Index kMaxCount = 4096;  // of states, of heads, and of dimensions in a head
 constexpr Index kBlocksPerTask = 32;
+constexpr Index kMaxLayerBytes = Index{1} << 32;
+constexpr size_t kSpareStates = 1, kSpareRows = 16;
 
 }  // namespace
 
 Index KvPages::add_group(Index window) {
   const std::lock_guard lock(runtime_->busy);
-  require(window >= 0 && pages_.empty(), "cannot add that group");
+  require(window >= 0 && pages_.empty() && !recurrent_, "cannot add that group");
   groups_.push_back({window, 0, {}});
   return groups() - 1;
 }
@@ -23,7 +26,7 @@ Index KvPages::add_state(Index group, Index heads, Index head_dim) {
   const std::lock_guard lock(runtime_->busy);
   const Index offset = page_bytes(group);
   for (Index size : {heads, head_dim}) require(size >= 1 && size <= kMaxCount, "attention size out of range");
-  require(Index(states_.size()) < kMaxCount && pages_.empty(), "cannot add another state");
+  require(Index(states_.size()) < kMaxCount && pages_.empty() && !recurrent_, "cannot add another state");
   const Index groups = (head_dim + kGroup - 1) / kGroup;
   const Index slot_bytes = 2 * (groups * kGroup * sizeof(int16_t) + sizeof(float));
   const KvShape shape{heads, head_dim, groups, kGroup * slot_bytes};
@@ -34,17 +37,33 @@ Index KvPages::add_state(Index group, Index heads, Index head_dim) {
   return states_.size() - 1;
 }
 
+std::pair<Index, Index> KvPages::add_recurrent(Index state_bytes, Index row_bytes) {
+  const std::lock_guard lock(runtime_->busy);
+  for (Index size : {state_bytes, row_bytes}) require(size >= 0 && size <= kMaxLayerBytes, "state size out of range");
+  require(pages_.empty(), "cannot add another state");
+  if (!std::exchange(recurrent_, true))
+    for (size_t most_spare : {kSpareStates, kSpareRows}) groups_.push_back({0, 0, {}, most_spare});
+  const auto extend = [&](Index group, Index size) {
+    return std::exchange(groups_[group].page_bytes, page_bytes(group) + (size + 63) / 64 * 64);
+  };
+  return {extend(state_group(), state_bytes), extend(row_group(), row_bytes)};
+}
+
 void KvPages::open(Index page, Index group) {
   const std::lock_guard lock(runtime_->busy);
   require(page >= 0 && page < Index{1} << 24, "page number out of range");
-  auto opened = std::make_unique<Page>(group, page_bytes(group));
+  const Index size = page_bytes(group);
+  std::vector<std::unique_ptr<Page>>& spare = groups_[group].spare;
+  auto opened = spare.empty() ? std::make_unique<Page>(group, std::max<Index>(size, 1)) : std::move(spare.back());
+  if (!spare.empty()) spare.pop_back();
   if (page >= Index(pages_.size())) pages_.resize(page + 1);
   pages_[page] = std::move(opened);
 }
 
 void KvPages::drop(Index page) {
   const std::lock_guard lock(runtime_->busy);
-  checked_page(page);
+  Group& group = groups_[checked_page(page).group];
+  if (group.spare.size() < group.most_spare) group.spare.push_back(std::move(pages_[page]));
   pages_[page].reset();
 }
 
@@ -83,7 +102,7 @@ std::byte* KvPages::data(Index page, Index group) const {
 }
 
 const KvPages::Group& KvPages::checked_group(Index group) const {
-  require(group >= 0 && group < groups(), "no such group");
+  require(group >= 0 && group < Index(groups_.size()), "no such group");
   return groups_[group];
 }
 

@@ -8,7 +8,6 @@
 namespace foredraft {
 namespace {
 
-constexpr Index kTaskBytes = 64 << 10;
 constexpr Index kParallelPackValues = 16 << 10;
 constexpr Index kRescoredPanels = 64;
 

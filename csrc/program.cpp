@@ -9,9 +9,6 @@
 namespace foredraft {
 namespace {
 
-// Below this many values, waking another thread costs more than it saves.
-constexpr Index kValuesPerTask = 8 << 10;
-
 const float* data_or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
 
 }  // namespace
@@ -32,17 +29,26 @@ void Program::check(const std::shared_ptr<Matrix>& matrix) const {
   require(matrix && matrix->runtime() == runtime_.get(), "the matrix belongs to another runtime");
 }
 
-void Program::append(Step step) {
+void Program::check(RecurrentPlace place, Index state_bytes, Index row_bytes) const {
+  const auto fits = [&](Index offset, Index size, Index group) {
+    return offset >= 0 && offset % Index(sizeof(float)) == 0 && offset <= pages_->page_bytes(group) - size;
+  };
+  require(fits(place.state, state_bytes, pages_->state_group()) && fits(place.row, row_bytes, pages_->row_group()),
+          "the state lies outside its page");
+}
+
+void Program::append(Call call) {
   const std::lock_guard lock(runtime_->busy);
   require(!head_, "the program is complete");
-  steps_.push_back(std::move(step));
+  calls_.push_back(std::move(call));
 }
 
 template <class Work>
 void Program::for_rows(const Batch& batch, Index width, const Work& work) {
-  runtime_->pool.run_ranges(batch.rows(), kValuesPerTask / width, [&](Index first, Index last, Index) {
-    for (Index row = first; row < last; row++) work(row);
-  });
+  runtime_->pool.run_ranges(batch.rows(), kValuesPerTask / std::max<Index>(width, 1),
+                            [&](Index first, Index last, Index) {
+                              for (Index row = first; row < last; row++) work(row);
+                            });
 }
 
 Index Program::add_buffer(Index width) {
@@ -61,15 +67,18 @@ void Program::embed(std::shared_ptr<Matrix> table, bool by_position, Columns out
   });
 }
 
-void Program::normalize(Columns in, Columns out, std::vector<float> gain, std::vector<float> bias, bool centred,
-                        float epsilon) {
+void Program::normalize(Columns in, Columns out, Index size, std::vector<float> gain, std::vector<float> bias,
+                        bool centred, float epsilon) {
   check(in, out.width), check(out, in.width);
-  const Index size = gain.size();
-  require(size >= 1 && in.width % size == 0 && (bias.empty() || bias.size() == gain.size()), "wrong size of norm");
+  const Index period = gain.size();
+  require(size >= 1 && period >= 1 && period % size == 0 && in.width % period == 0 &&
+              (bias.empty() || bias.size() == gain.size()),
+          "wrong size of norm");
   append([=, this](Batch& batch) {
     for_rows(batch, in.width, [&](Index row) {
       for (Index i = 0; i < in.width; i += size)
-        kernels_.normalize(at(in, row) + i, gain.data(), data_or_null(bias), centred, epsilon, size, at(out, row) + i);
+        kernels_.normalize(at(in, row) + i, &gain[i % period], bias.empty() ? nullptr : &bias[i % period], centred,
+                           epsilon, size, at(out, row) + i);
     });
   });
 }
@@ -137,17 +146,18 @@ void Program::store_kv(Columns keys, Columns values, Index index) {
   });
 }
 
-void Program::attend(Columns queries, Columns out, Index index, float scale) {
+void Program::attend(Columns queries, Columns out, Index index, float scale, std::vector<float> sinks) {
   const KvPages::State state = pages_->state(index);
   check(queries, out.width), check(out, queries.width);
   require(queries.width % (state.shape.heads * state.shape.head_dim) == 0,
           "the heads do not divide among the KV heads");
-  append([=, this](Batch& batch) { run_attention(batch, queries, out, state, scale); });
+  require(sinks.empty() || Index(sinks.size()) == queries.width / state.shape.head_dim, "each head needs a sink");
+  append([=, this](Batch& batch) { run_attention(batch, queries, out, state, scale, data_or_null(sinks)); });
 }
 
 // A task takes the heads that share a KV head, over several rows, so that it reads each page once for all of them.
-void Program::run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state,
-                            float scale) {
+void Program::run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale,
+                            const float* sinks) {
   const KvShape& shape = state.shape;
   const Index heads = queries.width / (shape.heads * shape.head_dim), window = pages_->window(state.group);
   struct QueryTile {
@@ -170,15 +180,61 @@ void Program::run_attention(const Batch& batch, Columns queries, Columns out, co
     kernels_.attend({shape, batch.page_table(tile.row, state.group), state.offset + head * shape.block_bytes,
                      &batch.places[tile.row], at(queries, tile.row) + column, stride(queries),
                      at(out, tile.row) + column, stride(out), heads, tile.first, tile.count, window, scale,
-                     runtime_->scratch[thread].floats()});
+                     sinks ? sinks + head * heads : nullptr, runtime_->scratch[thread].floats()});
+  });
+}
+
+void Program::mix_experts(Columns in, Columns scores, Columns out, std::shared_ptr<Experts> experts) {
+  require(experts && experts->runtime() == runtime_.get(), "the experts belong to another runtime");
+  check(in, experts->width()), check(scores, experts->count()), check(out, experts->width());
+  append([=, this](Batch& batch) { experts->run(reading(in), reading(scores), writing(out), batch.rows()); });
+}
+
+void Program::convolve(Columns in, Columns out, Convolution convolution, RecurrentPlace place) {
+  check(in, convolution.width()), check(out, in.width);
+  check(place, convolution.state_bytes(), convolution.row_bytes());
+  append([=, this](Batch& batch) { convolution.run(*runtime_, batch, place, reading(in), writing(out)); });
+}
+
+void Program::recur(Columns queries, Columns keys, Columns values, Columns times, std::optional<Columns> strengths,
+                    Columns out, Recurrence recurrence, RecurrentPlace place) {
+  check(queries, recurrence.key_width()), check(keys, queries.width);
+  check(values, recurrence.value_width()), check(out, values.width);
+  check(times, recurrence.shape().heads), check(strengths.value_or(times), times.width);
+  require(strengths.has_value() == recurrence.corrects(), "the delta rule takes strengths, and Mamba takes skips");
+  check(place, recurrence.state_bytes(), recurrence.row_bytes());
+  append([=, this](Batch& batch) {
+    recurrence.run(*runtime_, batch, place,
+                   {reading(queries), reading(keys), reading(values), reading(times),
+                    reading(strengths.value_or(times)), writing(out)});
+  });
+}
+
+void Program::regroup(Columns in, Columns out, std::vector<Index> widths) {
+  check(in, out.width), check(out, in.width);
+  Index period = 0;
+  for (Index width : widths) require(width >= 1 && width <= in.width, "run width out of range"), period += width;
+  require(period >= 1 && in.width % period == 0 && in.buffer != out.buffer, "the runs do not fill the row");
+  append([=, this](Batch& batch) {
+    for_rows(batch, in.width / 4, [&](Index row) {
+      float* to = at(out, row);
+      for (Index offset = 0; Index width : widths) {
+        for (Index i = offset; i < in.width; i += period) to = std::copy_n(at(in, row) + i, width, to);
+        offset += width;
+      }
+    });
   });
 }
 
 void Program::activate(Columns in, Columns out, Activation activation, std::optional<Columns> gate) {
-  check(in, out.width), check(out, in.width), check(gate.value_or(in), in.width);
+  check(in, gate && in.width == 1 ? 1 : out.width), check(out, out.width), check(gate.value_or(in), out.width);
   append([=, this](Batch& batch) {
     for_rows(batch, 2 * out.width, [&](Index row) {
-      kernels_.activate(activation, at(in, row), gate ? at(*gate, row) : nullptr, out.width, at(out, row));
+      if (in.width == out.width)
+        return kernels_.activate(activation, at(in, row), gate ? at(*gate, row) : nullptr, out.width, at(out, row));
+      float factor;
+      kernels_.activate(activation, at(in, row), nullptr, 1, &factor);
+      kernels_.scale(at(*gate, row), factor, nullptr, out.width, at(out, row));
     });
   });
 }
@@ -232,7 +288,7 @@ void Program::run(const BatchArrays& arrays, float* logits, Index size) {
   if (batch.rows() == 0) return;
   for (Buffer& buffer : buffers_) buffer.memory.reserve(batch.rows() * buffer.width * sizeof(float));
   forget_rotations();
-  for (const Step& step : steps_) step(batch);
+  for (const Call& call : calls_) call(batch);
   const Matrix& head = coarse_head_ ? *coarse_head_ : *head_;
   head.multiply(at(head_input_, 0), stride(head_input_), batch.rows(), nullptr, logits, vocabulary);
   for (Index row = 0; coarse_head_ && row < batch.rows(); row++)

@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "batch.h"
+#include "experts.h"
 #include "matrix.h"
+#include "recurrent.h"
 
 namespace foredraft {
 
@@ -27,15 +29,22 @@ class Program {
 
   // Looks each row up by its token, or by its position.
   void embed(std::shared_ptr<Matrix> table, bool by_position, Columns out);
-  // Normalises each run of gain.size() columns. An empty bias is none.
-  void normalize(Columns in, Columns out, std::vector<float> gain, std::vector<float> bias, bool centred,
+  // Normalises each run of `size` columns. The gain and bias repeat along the row. An empty bias is none.
+  void normalize(Columns in, Columns out, Index size, std::vector<float> gain, std::vector<float> bias, bool centred,
                  float epsilon);
   void linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias);
   // Rotates the first 2 * frequencies.size() columns of each head by the row's position, and scales them.
   void rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale);
   void store_kv(Columns keys, Columns values, Index state);
-  void attend(Columns queries, Columns out, Index state, float scale);
-  // out = activation(in) * gate
+  void attend(Columns queries, Columns out, Index state, float scale, std::vector<float> sinks = {});
+  void mix_experts(Columns in, Columns scores, Columns out, std::shared_ptr<Experts> experts);
+  // Their states are at `place`, which KvPages::add_recurrent gave.
+  void convolve(Columns in, Columns out, Convolution convolution, RecurrentPlace place);
+  void recur(Columns queries, Columns keys, Columns values, Columns times, std::optional<Columns> strengths,
+             Columns out, Recurrence recurrence, RecurrentPlace place);
+  // `in` repeats runs of these widths. `out` gets all the first runs, then all the second, and so on.
+  void regroup(Columns in, Columns out, std::vector<Index> widths);
+  // out = activation(in) * gate. With a gate, `in` may be a single column.
   void activate(Columns in, Columns out, Activation activation, std::optional<Columns> gate);
   // out = in * factor + addend. Each factor holds for `period` positions, and the last for all that follow.
   void scale(Columns in, Columns out, std::vector<float> factors, Index period, std::optional<Columns> addend);
@@ -63,18 +72,22 @@ class Program {
     std::vector<float> table;  // empty until this pass needs it
   };
 
-  using Step = std::function<void(Batch&)>;
+  using Call = std::function<void(Batch&)>;
 
-  void append(Step step);
+  void append(Call call);
   void check(Columns columns, Index width) const;
   void check(const std::shared_ptr<Matrix>& matrix) const;
+  void check(RecurrentPlace place, Index state_bytes, Index row_bytes) const;
+  RowSpan<const float> reading(Columns columns) const { return {at(columns, 0), stride(columns)}; }
+  RowSpan<float> writing(Columns columns) const { return {at(columns, 0), stride(columns)}; }
   Index stride(Columns columns) const { return buffers_[columns.buffer].width; }
   float* at(Columns columns, Index row) const {
     return buffers_[columns.buffer].memory.floats() + row * stride(columns) + columns.offset;
   }
   template <class Work>
   void for_rows(const Batch& batch, Index width, const Work& work);
-  void run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale);
+  void run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale,
+                     const float* sinks);
   void tabulate(Rotation& rotation, const Batch& batch);
   void forget_rotations();
 
@@ -83,7 +96,7 @@ class Program {
   std::shared_ptr<KvPages> pages_;
   std::deque<Buffer> buffers_;
   std::deque<Rotation> rotations_;
-  std::vector<Step> steps_;
+  std::vector<Call> calls_;
   Columns head_input_{};
   float cap_ = 0;
   std::shared_ptr<Matrix> head_, coarse_head_;

@@ -154,7 +154,8 @@ class Attention {
     const Index begin = first_page_ * kGroup, end = end_page_ * kGroup, whole = row.chain / kLanes * kLanes;
     Floats peaks = splat(kHidden), totals{};
     for (Index slot = begin; slot < end; slot += kLanes) peaks = max(peaks, load<Floats>(score(query, slot)));
-    const float peak = max_lanes(peaks);
+    const float sink = job_.sinks ? job_.sinks[(job_.first + query) % job_.heads] : kHidden;
+    const float peak = max(sink, max_lanes(peaks));
     for (Index slot = begin; slot < end; slot += kLanes) {
       const Floats weights = exp(hide_negligible(load<Floats>(score(query, slot)) - peak));
       store(score(query, slot), weights);
@@ -167,7 +168,7 @@ class Attention {
       const Floats scales = load<Floats>(block(slot / kGroup) + at_.value_scales + slot % kGroup * 4);
       store(score(query, slot), weights == 0.f ? Floats{} : weights * scales);  // a hidden slot's scale may be NaN
     }
-    return sum_lanes(totals);
+    return job_.sinks ? sum_lanes(totals) + exp(splat(sink - peak))[0] : sum_lanes(totals);
   }
 
   // Weights below e^-60 add nothing to a float sum, but would become slow denormals once scaled.

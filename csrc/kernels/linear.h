@@ -21,15 +21,26 @@ inline Index packed_row_bytes(const MatrixView& matrix) {
 }
 
 // Packed rows are laid out [band][group][row in band], the order in which a tile reads them.
-inline void pack_row(const MatrixView& matrix, const float* in, Index row, Index rows, std::byte* packed) {
+template <class Write>
+FOREDRAFT_INLINE void write_row(const MatrixView& matrix, Index row, Index rows, std::byte* packed, Write write) {
   visit(matrix.format, [&](auto format) {
     using F = decltype(format);
     const Bands bands(rows, F::kMaxRows);
     const Index band = bands.holding(row), first = bands.first_row(band);
     auto* input = reinterpret_cast<typename F::Input*>(packed) + first * matrix.groups + (row - first);
-    for (Index group = 0; group < matrix.groups; group++)
-      pack_input<F>(in + group * F::kDepth, matrix.inputs - group * F::kDepth, matrix.unit,
-                    input[group * bands.rows(band)]);
+    for (Index group = 0; group < matrix.groups; group++) write(format, group, input[group * bands.rows(band)]);
+  });
+}
+
+inline void pack_row(const MatrixView& matrix, const float* in, Index row, Index rows, std::byte* packed) {
+  write_row(matrix, row, rows, packed, [&]<class F>(F, Index group, typename F::Input& input) FOREDRAFT_LAMBDA {
+    pack_input<F>(in + group * F::kDepth, matrix.inputs - group * F::kDepth, matrix.unit, input);
+  });
+}
+
+inline void copy_row(const MatrixView& matrix, const std::byte* alone, Index row, Index rows, std::byte* packed) {
+  write_row(matrix, row, rows, packed, [&](auto, Index group, auto& input) FOREDRAFT_LAMBDA {
+    __builtin_memcpy(&input, alone + group * sizeof input, sizeof input);
   });
 }
 
@@ -39,7 +50,8 @@ inline void write_outputs(const LinearJob& job, Index panel, const float* sums) 
     const Index count = end - output;
     const Floats bias = job.bias ? load_some(job.bias + output, count) : Floats{};
     for (Index row = 0; row < job.rows; row++)
-      store_some(job.out + row * job.out_stride + output, load<Floats>(sums + row * kPanel) + bias, count);
+      store_some(job.out + row * job.out_stride + (output - job.first_output), load<Floats>(sums + row * kPanel) + bias,
+                 count);
   }
 }
 

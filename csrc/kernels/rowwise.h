@@ -65,6 +65,10 @@ FOREDRAFT_INLINE Floats apply(Activation activation, Floats x) {
     case Activation::kGeluErf:
       for (Index lane = 0; lane < kLanes; lane++) x[lane] *= 0.5f + 0.5f * __builtin_erff(x[lane] * 0.707106781f);
       return x;
+    case Activation::kSigmoid:
+      return 1.f / (1.f + exp(-x));
+    case Activation::kIdentity:
+      return x;
     default:
       return max(Floats{}, x);
   }
@@ -74,6 +78,15 @@ inline void activate(Activation activation, const float* in, const float* factor
   for (Index i = 0; i < size; i += kLanes) {
     const Floats value = apply(activation, load_some(in + i, size - i));
     store_some(out + i, factor ? value * load_some(factor + i, size - i) : value, size - i);
+  }
+}
+
+inline void activate_clamped(Clamp clamp, const float* in, const float* factor, Index size, float* out) {
+  const Floats limit = splat(clamp.limit);
+  for (Index i = 0; i < size; i += kLanes) {  // in this order, NaN passes through
+    const Floats gate = min(limit, load_some(in + i, size - i)),
+                 up = min(limit, max(-limit, load_some(factor + i, size - i)));
+    store_some(out + i, gate / (1.f + exp(-clamp.slope * gate)) * (up + 1.f), size - i);
   }
 }
 

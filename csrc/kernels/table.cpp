@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with FOREDRAFT_ISA as its name and namespace.
 #include "attention.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rowwise.h"
 #include "weights.h"
 
@@ -19,6 +20,7 @@ extern const Kernels kKernels = {
     .read_output = read_output,
     .packed_row_bytes = packed_row_bytes,
     .pack_row = pack_row,
+    .copy_row = copy_row,
     .linear = linear,
     .store_kv = store_kv,
     .copy_kv = copy_kv,
@@ -29,6 +31,9 @@ extern const Kernels kKernels = {
     .scale = scale,
     .soft_cap = soft_cap,
     .activate = activate,
+    .activate_clamped = activate_clamped,
+    .convolve = convolve,
+    .recur = recur,
 };
 
 }  // namespace foredraft::FOREDRAFT_ISA

@@ -20,11 +20,18 @@ class Cache(Protocol):
     def length(self) -> int:
         """The number of committed rows."""
 
+    @property
+    def spare_bytes(self) -> int:
+        """How much less it holds than the model's `cache_bytes` allows for, as it has fewer snapshots."""
+
     def commit(self, path: Sequence[int]) -> None:
         """Keep the tentative rows on `path`, which runs down from the root, and drop all the others."""
 
-    def mark(self, length: int) -> None:
-        """Say in advance that a fork of about this length is likely, so that the cache keeps what one would need."""
+    def mark(self, length: int, *, turn: bool = False) -> None:
+        """Say in advance that a fork of about this length is likely, so that the cache keeps what one would need.
+
+        The end of a `turn` is less likely, and only a recurrent state, which could not go back at all, heeds it.
+        """
 
     def resumable(self, length: int) -> int:
         """The most rows, up to `length`, that a fork can hold. A sliding window or a recurrent state forgets some."""
@@ -87,6 +94,14 @@ class Growth:
     """Up to about this many, memory is the limit. Beyond them, time is proportional to the rows."""
     surcharge: float = 0
     """What the first few rows add even so, in passes of one row. The second row adds half of it."""
+    expert_bytes: float = 0
+    """The share of one row's bytes that are experts'. Further rows read more of those, until all have been read."""
+    chosen_share: float = 1
+    """The share of the experts that each row chooses."""
+
+    def bytes_read(self, rows: Any) -> Any:
+        """By a pass of so many rows, over what one row reads, if they choose their experts independently."""
+        return 1 + self.expert_bytes * ((1 - (1 - self.chosen_share) ** rows) / self.chosen_share - 1)
 
 
 TYPICAL_GROWTH = Growth()

@@ -43,6 +43,47 @@ _MINISTRAL3 = _SIZES | {"head_dim": 38, "rope_parameters": _MINISTRAL3_ROPE}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 _IMAGES = _VISION | {"image_size": 28, "patch_size": 14}
 
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 37}
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_MAMBA = {
+    "mamba_n_heads": 4,
+    "mamba_d_state": 11,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 3,
+}
+_DELTA = _SIZES | {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 11, "head_dim": 24}
+_DELTA |= {"linear_value_head_dim": 37, "num_hidden_layers": 3, "full_attention_interval": 2}
+_SPARSE_DELTA = _DELTA | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 29}
+_LFM2 = _SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 84}
+_QWEN_VISION |= {"num_position_embeddings": 4, "patch_size": 2}
+
+SPARSE_AND_HYBRID = {
+    "granite 3 with experts": ("granitemoe", _GRANITE | _EXPERTS | {"num_local_experts": 5, "logits_scaling": 1.5}),
+    "granite 4-h": ("granitemoehybrid", _GRANITE4 | _MAMBA | {"mamba_n_groups": 2, "mamba_proj_bias": True}),
+    "granite 4-h with experts": ("granitemoehybrid", _GRANITE4 | _MAMBA | _EXPERTS | {"num_local_experts": 5}),
+    "mixtral": ("mixtral", _SIZES | _EXPERTS | {"num_local_experts": 5, "sliding_window": WINDOW}),
+    "qwen3 with experts": ("qwen3_moe", _SIZES | _QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 38}),
+    "qwen3 with some experts": ("qwen3_moe", _SIZES | _QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    "gemma 4 with experts": (
+        "gemma4_text",
+        _GEMMA4_LARGE
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 37},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _SIZES | _EXPERTS | {"num_local_experts": 5, "head_dim": 38, "sliding_window": WINDOW, "swiglu_limit": 1.5},
+    ),
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5 with images": ("qwen3_5", {"text_config": _DELTA, "vision_config": _QWEN_VISION}),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", _SPARSE_DELTA),
+    "qwen3.5 with experts and images": ("qwen3_5_moe", {"text_config": _SPARSE_DELTA, "vision_config": _QWEN_VISION}),
+    "qwen3-next": ("qwen3_next", _SPARSE_DELTA | {"linear_conv_kernel_dim": 3}),
+    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 7, "block_ffn_dim_multiplier": 1.3, "conv_bias": True}),
+    "lfm2 with experts": ("lfm2_moe", _LFM2 | _QWEN_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+}
+
 CASES = {
     "gpt2": ("gpt2", {"vocab_size": 307, "n_embd": 75, "n_head": 5, "n_inner": 101, "n_layer": 2, "n_positions": 256}),
     "llama": ("llama", _SIZES | {"head_dim": 38, "attention_bias": True, "mlp_bias": True, "rope_scaling": _YARN}),
@@ -86,6 +127,7 @@ CASES = {
         {"text_config": _GEMMA4_EDGE, "vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 4}},
     ),
     "gemma 4 unified": ("gemma4_unified", {"text_config": _GEMMA4_LARGE}),
+    **SPARSE_AND_HYBRID,
 }
 
 

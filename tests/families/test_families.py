@@ -59,11 +59,11 @@ def test_bits_ignore_chunks_threads_trees_batches_and_forks(saved, case, weights
     alone = load(saved(case), weights)
     cache = alone.new_cache()
     assert_same_bits(score(model, text), np.concatenate([extend(alone, cache, [token]) for token in text]))
-    walk = partial(CacheWalk, model, assert_same_bits, rewinds=not any(model.graph.windows))
+    walk = partial(CacheWalk, model, assert_same_bits, rewinds=not (any(model.graph.windows) or model.graph.recurrent))
     run_state_machine_as_test(walk, settings=settings(max_examples=2, stateful_step_count=30))
 
 
-@pytest.mark.parametrize("case", ["gpt2", "gemma 4 edge", "ministral 3"])
+@pytest.mark.parametrize("case", ["gpt2", "gemma 4 edge", "ministral 3", "granite 4-h", "qwen3-next"])
 def test_the_reference_executor_runs_trees_batches_and_forks(saved, case):
     kernels = load(saved(case))
     walk = partial(

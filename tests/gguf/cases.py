@@ -3,6 +3,7 @@
 import json
 
 from tests.families.cases import CASES as FAMILY_CASES
+from tests.families.cases import SPARSE_AND_HYBRID
 from tests.native.models import edit_config
 from tests.support.checkpoints import write_checkpoint
 
@@ -12,6 +13,7 @@ _WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
 
 # Gemma's converter cuts the embeddings to the tokenizer's entries and added tokens, which are 304 together.
 CASES = json.loads(json.dumps(FAMILY_CASES).replace("307", "304"))
+CASES = {case: value for case, value in CASES.items() if case not in SPARSE_AND_HYBRID}
 del CASES["ministral"]  # the converter does not know it
 CASES |= {
     "llama 3": ("llama", {"rope_scaling": _LLAMA3, "tie_word_embeddings": True}),

@@ -186,22 +186,22 @@ class Network {
     for (Index i = 0; i < kLayers; i++) {
       const Layer& layer = layers_[i];
       const auto gate = layer.plain ? std::nullopt : std::optional(Columns{both.buffer, kInner, kInner});
-      program_.normalize(state, normed, layer.gain, layer.bias, layer.plain, kEpsilon);
+      program_.normalize(state, normed, layer.gain.size(), layer.gain, layer.bias, layer.plain, kEpsilon);
       program_.linear(normed, qkv, layer.qkv.matrix, layer.qkv_bias);
-      program_.normalize(qk, qk, layer.head_gain, {}, false, kEpsilon);
+      program_.normalize(qk, qk, layer.head_gain.size(), layer.head_gain, {}, false, kEpsilon);
       program_.rotate(qk, rotated, kHeadDim, frequencies_, kRopeScale);
       program_.store_kv({rotated.buffer, kQueries, kKv}, {qkv.buffer, kQueries + kKv, kKv}, i);
       if (i == kLayers - 1) program_.keep_wanted({rotated.buffer, state.buffer});
       program_.attend({rotated.buffer, 0, kQueries}, mixed, i, kScale);
       program_.linear(mixed, normed, layer.out.matrix, layer.bias);
       program_.scale(normed, state, {1}, 1, state);
-      program_.normalize(state, normed, layer.gain, layer.bias, layer.plain, kEpsilon);
+      program_.normalize(state, normed, layer.gain.size(), layer.gain, layer.bias, layer.plain, kEpsilon);
       program_.linear(normed, {both.buffer, 0, gate ? 2 * kInner : kInner}, layer.up.matrix, {});
       program_.activate({both.buffer, 0, kInner}, hidden, layer.activation, gate);
       program_.linear(hidden, normed, layer.down.matrix, {});
       program_.scale(normed, state, kFactors, kPeriod, state);
     }
-    program_.normalize(state, normed, final_gain_, {}, false, kEpsilon);
+    program_.normalize(state, normed, final_gain_.size(), final_gain_, {}, false, kEpsilon);
     program_.set_head(normed, tokens_.matrix, kCap);
   }
 

@@ -15,7 +15,7 @@ TOKENS = random_tokens(70)
 
 def oracle_logits(name, tokens, dtype=torch.float32):
     model, report = model_class(AutoConfig.from_pretrained(name)).from_pretrained(
-        name, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        name, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"], "transformers would fill these with random numbers"
     with torch.inference_mode():

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "layers.h"
 #include "network.h"
 
 namespace foredraft::test {
@@ -230,6 +231,16 @@ void test_network(Report& report, const std::string& set, Format format) {
                 "a small vocabulary is rescored whole");
 }
 
+void test_layers(Report& report, const std::string& set, bool mamba) {
+  Layers alone(std::make_shared<Runtime>(set, 1), mamba), threaded(std::make_shared<Runtime>(set, 3), mamba);
+  const Floats whole = alone.run(0, Layers::kTokens);
+  report.expect(relative_error(whole, alone.expected()) < 1e-5, "the layers match the reference");
+  Floats chunked;
+  for (Index first = 0, size = 1; first < Layers::kTokens; first += size++)
+    extend(chunked, threaded.run(first, std::min(first + size, Layers::kTokens)));
+  report.expect(same_bits(chunked, whole), "the layers ignore chunks, replays and threads");
+}
+
 // The counters are plain, so that the thread sanitizer sees any job that is not ordered after the one before.
 void test_pool(Report& report, Index threads) {
   ThreadPool pool(threads);
@@ -273,6 +284,8 @@ int run(const char* expected_set) {
       report.begin(set + " block format " + std::to_string(format));
       test_blocks(report, set, Format(format));
     }
+    report.begin(set + " experts and recurrent layers");
+    for (bool mamba : {false, true}) test_layers(report, set, mamba);
     report.begin(set + " fixed16");
     test_fixed_point_extremes(report, set);
     report.begin(set + " rescoring");

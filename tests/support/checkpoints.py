@@ -111,6 +111,10 @@ def _randomise(model, seed, perturb):
             mean, std = (0.0, 0.1) if name.endswith("bias") else (round(float(tensor.mean())), 0.2)
         elif isinstance(module, torch.nn.Embedding) or name == "lm_head.weight":
             mean, std = 0.0, LOGIT_STD / tensor.shape[1] ** 0.5
+        elif name.endswith("_proj_bias"):  # gpt-oss's experts'
+            mean, std = 0.0, 0.1
+        elif tensor.ndim == 3:  # a stack of experts, or a convolution
+            mean, std = 0.0, 1 / tensor.shape[2] ** 0.5
         else:
             gain = next((gain for ending, gain in _GAINS.items() if name.endswith(f"{ending}.weight")), 1.0)
             mean, std = 0.0, gain / tensor.shape[0 if isinstance(module, transformers.Conv1D) else 1] ** 0.5

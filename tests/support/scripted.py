@@ -150,7 +150,9 @@ class ScriptedCache:
         self.tokens += self.branches[path[-1]][1] if path else ()
         self.branches = []
 
-    def mark(self, length):
+    spare_bytes = 0
+
+    def mark(self, length, turn=False):
         pass
 
     def resumable(self, length):

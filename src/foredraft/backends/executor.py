@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -13,8 +13,15 @@ from foredraft.core import Array
 
 PAGE_SLOTS = 32
 NO_PAGE = -1
+EARLIER_ROW = -1
 
 Integers: TypeAlias = NDArray[np.int64]
+Step: TypeAlias = tuple[int, int, int, int]
+
+
+def scratch_level(level: int) -> int:
+    """How a step names a place for a state that lasts only for the pass."""
+    return -2 - level
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,20 @@ class Batch:
     page_tables: Integers
     """A row for each of the graph's page groups. Slot i is in entry i // PAGE_SLOTS, or NO_PAGE if no row sees it."""
     page_starts: Integers
+    steps: Integers = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    """What recurrent layers do, in order. Each is a row, a row page, the state before the row, and the state after it.
+
+    The row's inputs are saved in the page, if there is one. For EARLIER_ROW they are read from it, and there is no
+    output. A state is in a state page or at a `scratch_level`, and NO_PAGE is the state before any row.
+    """
+    step_starts: Integers = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 class PageMemory(Protocol):
-    """The storage behind numbered pages. One holds PAGE_SLOTS slots of every state in its group."""
+    """The storage behind numbered pages. One holds PAGE_SLOTS slots of every state in its group.
+
+    With recurrent layers, two more groups follow the graph's own: state pages, and then row pages.
+    """
 
     def page_bytes(self, group: int, /) -> int: ...
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from foredraft.backends.executor import Batch, Executor
-from foredraft.backends.paging import PagedCache, PagePool, pages_for
+from foredraft.backends.pages import PagePool, pages_for
+from foredraft.backends.paging import PagedCache
 from foredraft.core import Array, Feed
 from foredraft.models import Graph
 
@@ -22,7 +24,7 @@ class GraphModel(Generic[SomeExecutor]):
     def __init__(self, graph: Graph, executor: SomeExecutor, pool: PagePool | None = None) -> None:
         self.graph = graph
         self.executor = executor
-        self.pool = pool or PagePool(executor.memory, graph.windows)
+        self.pool = pool or PagePool(executor.memory, graph.windows, recurrent=bool(graph.recurrent))
         self.vocab_size = graph.vocab_size
         self.max_context = graph.max_context
         self.parameters = graph.parameters
@@ -39,7 +41,19 @@ class GraphModel(Generic[SomeExecutor]):
         if len(caches) != len(feeds):
             raise ValueError("a cache belongs to another model")
         positions = [cache.positions(feed) for cache, feed in zip(caches, feeds, strict=True)]
-        logits = self.executor.run(self._batch(caches, feeds, positions))
+        batch = self._batch(caches, feeds, positions)
+        advances = [
+            cache.carried.plan(cache.length, row, len(feed.known), [*cache.tree.parents, *feed.parents])
+            for cache, feed, row in zip(caches, feeds, batch.row_starts.tolist(), strict=False)
+            if cache.carried
+        ]
+        if advances:
+            steps = np.array([step for advance in advances for step in advance.steps], np.int64).reshape(-1, 4)
+            batch = replace(batch, steps=steps, step_starts=np.cumsum([0, *(len(each.steps) for each in advances)]))
+        logits = self.executor.run(batch)
+        for cache, feed, advance in zip(caches, feeds, advances, strict=False):
+            if cache.carried:
+                cache.carried.advance(advance, cache.length + len(feed.known))
         for cache, feed, own in zip(caches, feeds, positions, strict=True):  # only now, as the pass may be refused
             cache.add(feed, own)
             cache.slide()

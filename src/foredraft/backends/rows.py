@@ -24,6 +24,10 @@ class Rows:
         return len(self.committed)
 
     @property
+    def spare_bytes(self) -> int:
+        return 0
+
+    @property
     def slots(self) -> int:
         return len(self.committed) + len(self.depths)
 
@@ -58,7 +62,7 @@ class Rows:
     def close(self) -> None:
         self.committed, self.tree, self.depths = [], Draft(), []
 
-    def mark(self, length: int) -> None:  # a cache that never forgets a row needs no warning
+    def mark(self, length: int, *, turn: bool = False) -> None:  # a cache that never forgets a row needs no warning
         pass
 
     def resumable(self, length: int) -> int:

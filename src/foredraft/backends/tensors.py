@@ -6,11 +6,13 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoint import Config, Weights
+from foredraft.checkpoint.experts import StackedExperts
 from foredraft.errors import ModelError
 from foredraft.models.graph import Graph, Matrix, Vector
 
@@ -30,19 +32,16 @@ class GraphTensors:
     """A checkpoint's weights, checked against a graph. A `copy` of a model that is loaded repeats no notice."""
 
     def __init__(self, graph: Graph, weights: Weights, config: Config, *, copy: bool = False) -> None:
-        model_name = config.source
-        shapes: dict[str, tuple[int, ...]] = {name: (size,) for vector in graph.vectors for name, size in vector.parts}
-        for matrix in graph.matrices:
-            for name, outputs in matrix.parts:
-                shapes[name] = (matrix.inputs, outputs) if matrix.transposed else (outputs, matrix.inputs)
-
+        weights = StackedExperts(weights) if any(matrix.experts for matrix in graph.matrices) else weights
+        model_name, shapes = config.source, _shapes(graph)
         naming = graph.naming
         stored: dict[str, str] = {}
         for name, shape in shapes.items():
-            for found in (prefix + name for prefix in naming.prefixes if prefix + name in weights):
+            spellings = dict.fromkeys([name, *(name.replace(*alias) for alias in naming.aliases)])
+            for found in filter(weights.__contains__, map("".join, product(naming.prefixes, spellings))):
                 if stored.setdefault(name, found) != found:
                     raise _inconsistent(model_name, f"the weights hold both {stored[name]} and {found}")
-                if (actual := weights.shape(found)) != shape:
+                if _squeezed(actual := weights.shape(found)) != _squeezed(shape):
                     raise _inconsistent(model_name, f"{found} has shape {actual}, but {config.file} implies {shape}")
         used = set(stored.values())
 
@@ -65,9 +64,27 @@ class GraphTensors:
         return tuple(self._stored[name] for name, _ in tensors.parts)
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        values = np.concatenate([self.weights.read(name) for name in self.names(vector)])
+        values = np.concatenate([self.weights.read(name).ravel() for name in self.names(vector)])
         with np.errstate(invalid="ignore"):  # a NaN is reported once it reaches the logits
             return values + np.float32(vector.plus)
+
+
+def _shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for vector in graph.vectors:
+        shapes |= {
+            name: (size // vector.columns, vector.columns) if vector.columns else (size,) for name, size in vector.parts
+        }
+    for matrix in graph.matrices:
+        for name, outputs in matrix.parts:
+            shape = (matrix.inputs, outputs) if matrix.transposed else (outputs, matrix.inputs)
+            shapes[name] = (matrix.experts, *shape) if matrix.experts else shape
+    return shapes
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A convolution's weights have a middle size of one, which GGUF drops."""
+    return (shape[0], shape[2]) if len(shape) == 3 and shape[1] == 1 else shape
 
 
 def check_unused(

@@ -99,11 +99,17 @@ def check_config(config: Config) -> None:
         if config.get(key) not in (None, WEIGHTS, INDEX):
             raise ModelError(f"{config.source} sets {key}, which is not supported; {_LOAD_YOURSELF}")
     for settings in (config, config.section("text_config")):
-        if (quantisation := settings.section("quantization_config")).keys():
+        if (quantisation := settings.section("quantization_config")).keys() and not has_mxfp4_experts(config):
             method = quantisation.text("quant_method", default="")
             raise _quantised(config.source, method.upper() if re.fullmatch(r"[\w-]{1,40}", method) else "unknown")
     if config.get("quantization"):
         raise _quantised(config.source, "MLX")
+
+
+def has_mxfp4_experts(config: Config) -> bool:
+    """Whether this is gpt-oss as it is published, the one quantised form of safetensors that we read."""
+    method = config.section("quantization_config").text("quant_method", default="")
+    return method == "mxfp4" and config.model_type == "gpt_oss"
 
 
 def _quantised(source: str, method: str) -> ModelError:

@@ -58,7 +58,10 @@ class Weights(Protocol):
         """The whole tensor, as float32."""
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
-        """A matrix's rows `[start:stop]`: float32, uint16 bit patterns for bf16 and f16, or the bytes of blocks."""
+        """A matrix's rows `[start:stop]`: float32, uint16 bit patterns for bf16 and f16, or the bytes of blocks.
+
+        A stack of matrices counts as one, with all their rows.
+        """
 
     def close(self) -> None: ...
 

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Mapping, Set
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from typing import Any
 
@@ -19,12 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from foredraft.checkpoint import mxfp4
 from foredraft.checkpoint.dtypes import STORED_AS, DType, to_float32
 from foredraft.checkpoint.folder import Folder
 from foredraft.checkpoint.protocols import Weights
 from foredraft.errors import ModelError
 
-_DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+_DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32", "MXFP4": "mxfp4"}
 _LENGTH_BYTES = 8
 _LFS_POINTER = b"version "
 _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
@@ -66,6 +67,9 @@ class SafetensorsWeights(Weights):
             self._files = files.pop_all()
         if listed := {name for names in shards.values() for name in names or ()}:
             self.misindexed = frozenset(listed ^ self._tensors.keys())
+        self._scales: dict[str, _Tensor] = {}
+        for name in [name.removesuffix("_blocks") for name in self._tensors if name.endswith("_blocks")]:
+            self._join_mxfp4(name)
 
     def close(self) -> None:
         self._files.close()
@@ -90,29 +94,48 @@ class SafetensorsWeights(Weights):
         return self.dtype(name)
 
     def read(self, name: str) -> NDArray[np.float32]:
-        return to_float32(self._read_stored(name, 0, self.shape(name)), self.dtype(name))
+        shape = self.shape(name)
+        return to_float32(self._rows(name, range(math.prod(shape[:-1]))), self.dtype(name)).reshape(shape)
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         shape = self.shape(name)
-        if len(shape) != 2:
+        if len(shape) < 2:
             raise self._inconsistent(f"{name} has shape {shape} but should be a matrix")
-        rows = range(shape[0])[start:stop]
-        return self._read_stored(name, rows.start * shape[1], (len(rows), shape[1]))
+        return self._rows(name, range(math.prod(shape[:-1]))[start:stop])
+
+    def _join_mxfp4(self, name: str) -> None:
+        codes, scales = self._tensors[f"{name}_blocks"], self._tensors.get(f"{name}_scales")
+        if (
+            scales
+            and scales.shape
+            and codes.dtype == scales.dtype == "U8"
+            and codes.shape == (*scales.shape, mxfp4.CODE_BYTES)
+        ):
+            del self._tensors[f"{name}_blocks"], self._tensors[f"{name}_scales"]
+            shape = *scales.shape[:-1], scales.shape[-1] * mxfp4.BLOCK_VALUES
+            self._tensors[name], self._scales[name] = replace(codes, dtype="MXFP4", shape=shape), scales
 
     def _tensor(self, name: str) -> _Tensor:
         if name not in self._tensors:
             raise self._inconsistent(f"the weights have no tensor {name}")
         return self._tensors[name]
 
-    def _read_stored(self, name: str, first_element: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    def _rows(self, name: str, rows: range) -> NDArray[Any]:
         tensor = self._tensor(name)
-        array = np.empty(math.prod(shape), STORED_AS[self.dtype(name)])
+        width = tensor.shape[-1] if tensor.shape else 1
+        if scales := self._scales.get(name):
+            codes = self._read_stored(tensor, rows, width // 2, np.uint8)
+            return mxfp4.as_gguf_blocks(codes, self._read_stored(scales, rows, scales.shape[-1], np.uint8))
+        return self._read_stored(tensor, rows, width, STORED_AS[self.dtype(name)])
+
+    def _read_stored(self, tensor: _Tensor, rows: range, width: int, kind: type[np.generic]) -> NDArray[Any]:
+        array = np.empty((len(rows), width), kind)
         try:
-            if not read_into(array, tensor.file, tensor.offset + first_element * array.itemsize):
+            if not read_into(array, tensor.file, tensor.offset + rows.start * width * array.itemsize):
                 raise self._folder.damaged(tensor.shard, "shrank while it was being read")
         except OSError as error:
             raise self._folder.unreadable(tensor.shard, error) from error
-        return array.reshape(shape)
+        return array
 
     def _open(self, shard: str, files: ExitStack) -> dict[str, _Tensor]:
         path = self._folder.path / shard

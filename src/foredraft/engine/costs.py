@@ -30,7 +30,10 @@ _MEMORY = 0.999
 def _slopes(growth: Growth, rows: NDArray[Any]) -> NDArray[Any]:
     """The expected slope of log time against log rows."""
     surcharged = growth.surcharge / (rows + growth.surcharge * (rows - 1))
-    return np.asarray(1 / (1 + (growth.free_rows / rows) ** 2) + surcharged)
+    read = growth.bytes_read(rows)
+    reading = np.log(growth.bytes_read(rows * 1.01) / read) / math.log(1.01)
+    computing = 1 / (1 + (growth.free_rows * read / rows) ** 2)  # the share of the time that arithmetic decides
+    return np.asarray(computing + (1 - computing) * reading + surcharged)
 
 
 def _prior(growth: Growth) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from hashlib import sha256
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from foredraft.core import Cache, Model
 
 _MAX_ENTRIES = 128
 _BLOCK = 128
+_RETOKENISED = 8
+"""How many of a raw prompt's last tokens may come out otherwise once more text follows."""
 
 
 class HashedText:
@@ -43,6 +47,12 @@ class HashedText:
         a, b = self._block(whole), other._block(whole)
         return whole * _BLOCK + bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])
 
+    def turns(self, end_tokens: Collection[int]) -> list[int]:
+        """The lengths at which its first turn and its last two end. A text that ends in none gives its own end too."""
+        ends = (np.flatnonzero(np.isin(np.array(self._tokens[1:]), list(end_tokens))) + 2).tolist()  # BOS may be one
+        unfinished = not ends or len(self) - ends[-1] > 2 * _RETOKENISED
+        return [*ends[:1], *ends[-2:], *[len(self) - _RETOKENISED] * unfinished]
+
     def _block(self, index: int) -> array[int]:
         return self._tokens[index * _BLOCK : (index + 1) * _BLOCK]
 
@@ -61,6 +71,8 @@ class PrefixCache:
     """The caches of finished sequences, of the target and its drafts alike. The least recently used goes first."""
 
     def __init__(self) -> None:
+        self.end_tokens: Collection[int] = ()
+        """Those that end a turn."""
         self._entries: list[_Entry] = []
         self._texts: WeakKeyDictionary[Cache, HashedText] = WeakKeyDictionary()
         """The text of each cache that is in use, as far as it has been seen."""
@@ -92,6 +104,8 @@ class PrefixCache:
         else:
             cache = model.new_cache()
         # Later prompts are likeliest to part from this one where it parts from earlier ones, or at its end.
+        for end in text.turns(self.end_tokens):
+            cache.mark(end, turn=True)
         cache.mark(max((shared for shared, _ in offers), default=0))
         cache.mark(len(tokens))
         self._texts[cache] = text
@@ -111,7 +125,8 @@ class PrefixCache:
         """Take over a cache whose committed rows are the start of `tokens`."""
         with closing(cache):  # the fork leaves tentative rows and spare room behind
             length, text = cache.length, self._text_of(cache).grow_to(tokens)
-            new = _Entry(model, text, cache.fork(length), generated, model.cache_bytes(length))
+            fork = cache.fork(length)
+            new = _Entry(model, text, fork, generated, model.cache_bytes(length) - fork.spare_bytes)
         for shared, entry in self._matches(model, text):
             shared = min(shared, new.cache.length)
             if shared == entry.cache.length == new.cache.resumable(shared):

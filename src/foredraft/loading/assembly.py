@@ -28,9 +28,6 @@ from foredraft.text import Tokenizer
 
 log = logging.getLogger("foredraft")
 
-_CACHE_SHARE = 0.7
-"""Of the memory that is available once the models are loaded."""
-_UNKNOWN_MEMORY = 8_000_000_000
 _DEFAULT_PREFIX_BYTES = 2_000_000_000
 """Unless the user sets a budget, an idle process keeps no more than this."""
 
@@ -95,9 +92,10 @@ def assemble(
     running: Deployment | None = None,
 ) -> Session:
     """A session over models that are already loaded, with the longest context that its memory budget allows."""
+    target.prefixes.end_tokens = eos_ids
     drafter = Drafter(sources, target.costs, trees=running is None or running.scores_trees)
     available = running.free_memory() if running else machine.available_memory()
-    budget = settings.cache_bytes or int(_CACHE_SHARE * (_UNKNOWN_MEMORY if available is None else available))
+    budget = settings.cache_budget(available)
     wanted = settings.max_context or target.model.max_context
     max_context = bisect_right(range(1, wanted + 1), budget, key=target.model.cache_bytes)
     if max_context < 2:

@@ -117,9 +117,10 @@ class Backends:
             copy_of = self._native_target if placement.copy else None
             model = self.native.load(origin, placement.weights, float32=float32, draft=placement.draft, copy_of=copy_of)
             self._native_target = self._native_target if placement.draft else model
-            return Deployment(
-                model, "native", "cpu", runtime.instruction_set, runtime.threads, machine.available_memory
-            )
+            if not placement.copy:
+                model.pool.fit_snapshots(settings.cache_budget(machine.available_memory()))
+            label, threads = runtime.instruction_set, runtime.threads
+            return Deployment(model, "native", "cpu", label, threads, machine.available_memory, model.executor.growth)
         if settings.shards > 1 and not placement.draft:
             return self.transformers.lead(origin, settings.shards)
         return self.transformers.load(origin, placement.device, compiled=compiled)

@@ -19,6 +19,10 @@ MAX_THREADS = 1024
 MAX_DRAFTS = 8
 MAX_RANKS = 1024
 
+_CACHE_SHARE = 0.7
+"""Of the memory that is available once the models are loaded."""
+_UNKNOWN_MEMORY = 8_000_000_000
+
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?")
 _HALF_DTYPES = ("bfloat16", "float16")
 
@@ -90,6 +94,9 @@ class Settings:
             )
         if self.compile_draft and self.draft_weights not in ("auto", "original"):
             raise RequestError("compile_draft is for transformers, and quantised draft_weights are native; drop one")
+
+    def cache_budget(self, available: int | None) -> int:
+        return self.cache_bytes or int(_CACHE_SHARE * (_UNKNOWN_MEMORY if available is None else available))
 
     @property
     def shards(self) -> int:

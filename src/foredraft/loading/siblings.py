@@ -17,7 +17,7 @@ class _Sibling:
     model_types: tuple[str, ...]
     vocab_sizes: tuple[int, ...]
     smallest_target: float
-    """In parameters. For a smaller one, the sibling is too slow, or the target's own int4 copy does better."""
+    """In the parameters that a token uses. Below it the sibling is too slow, or the target's int4 copy does better."""
     chat: str
     base: str
 
@@ -27,7 +27,9 @@ _SIBLINGS = (
     _SMOLLM2,
     _Sibling(("llama",), (128_256,), 1.8e9, "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.2-1B"),
     _Sibling(("qwen2",), (151_936, 152_064), 0.7e9, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"),
-    _Sibling(("qwen3",), (151_936,), 0.85e9, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
+    _Sibling(("qwen3", "qwen3_moe", "qwen3_next"), (151_936,), 0.85e9, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
+    _Sibling(("qwen3_5_text", "qwen3_5_moe_text"), (248_320,), 2.5e9, "Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-0.8B-Base"),
+    _Sibling(("lfm2", "lfm2_moe"), (65_536,), 1e9, "LiquidAI/LFM2.5-350M", "LiquidAI/LFM2.5-350M-Base"),
     _Sibling(("gpt2",), (50_257,), 0.12e9, "distilbert/distilgpt2", "distilbert/distilgpt2"),
     _Sibling(
         ("granite", "granitemoehybrid"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from foredraft.checkpoint import Config
 from foredraft.models import rope, settings
 from foredraft.models.builder import GraphBuilder
-from foredraft.models.graph import Graph, Naming, Rotation, Value
+from foredraft.models.graph import Graph, Naming, Rotation, Value, Vector
 from foredraft.models.settings import MAX_COUNT, SLIDING, size
 
 _LLAMA = settings.sizes(32_000, 4096, 11_008, 32, 32) | {"max_position_embeddings": 2048}
@@ -93,19 +93,26 @@ class Decoder(GraphBuilder):
         return [self.norm(f"{layer}.self_attn.q_norm", q, size), self.norm(f"{layer}.self_attn.k_norm", k, size), v]
 
     def attention(
-        self, qkv: list[Value], rotation: Rotation | None, window: int | None = None, scale: float | None = None
+        self,
+        qkv: list[Value],
+        rotation: Rotation | None,
+        window: int | None = None,
+        scale: float | None = None,
+        sinks: Vector | None = None,
     ) -> Value:
         q, k, v = qkv
         state = self.store(self.rope(k, rotation), v, self.head_dim, window)
-        return self.attend(self.rope(q, rotation), state, scale)
+        return self.attend(self.rope(q, rotation), state, scale, sinks)
 
     def attention_output(self, layer: str, x: Value, *, bias: bool = False) -> Value:
         return self.linear(f"{layer}.self_attn.o_proj", x, self.width, bias=bias)
 
     def mlp(self, layer: str, x: Value, *, bias: bool = False, inner: int | None = None) -> Value:
-        widths = dict.fromkeys([f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"], inner or self.inner)
-        gate, up = self.linears(widths, x, bias=bias)
-        return self.linear(f"{layer}.mlp.down_proj", self.activate(gate, self.activation, up), self.width, bias=bias)
+        return self.gated_mlp(f"{layer}.mlp", x, inner or self.inner, bias=bias)
+
+    def gated_mlp(self, name: str, x: Value, inner: int, *, bias: bool = False) -> Value:
+        gate, up = self.linears({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, x, bias=bias)
+        return self.linear(f"{name}.down_proj", self.activate(gate, self.activation, up), self.width, bias=bias)
 
     def fused_mlp(self, first: str, second: str, x: Value, inner: int) -> Value:
         """The same, where the checkpoint holds the gate and the up projection in one tensor."""
@@ -114,3 +121,10 @@ class Decoder(GraphBuilder):
 
     def finish(self, x: Value, cap: float | None = None) -> Graph:
         return self.logits(self.norm("norm", x), cap)
+
+
+class ZeroCentredDecoder(Decoder):
+    """For families that store a norm's gain as its difference from one."""
+
+    def norm(self, name: str | None, x: Value, size: int | None = None) -> Value:
+        return self.rms_norm(name, x, self.epsilon, size, plus=1.0)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from foredraft.models.graph import (
     Activate,
     Activation,
     Attend,
+    Carried,
+    Convolve,
     Embed,
+    Experts,
     Graph,
     KeyValues,
     Linear,
@@ -18,6 +21,9 @@ from foredraft.models.graph import (
     Naming,
     Norm,
     Op,
+    Recur,
+    Regroup,
+    Role,
     Rope,
     Rotation,
     Scale,
@@ -44,10 +50,12 @@ class GraphBuilder:
         self._ops.append(Embed(out := self._new(width), Matrix(((f"{name}.weight", rows),), width, role)))
         return out
 
-    def rms_norm(self, name: str | None, x: Value, epsilon: float, size: int | None = None, plus: float = 0.0) -> Value:
-        """Over each run of `size` columns, by default the whole row. With no name, there is no gain."""
+    def rms_norm(
+        self, name: str | Vector | None, x: Value, epsilon: float, size: int | None = None, plus: float = 0.0
+    ) -> Value:
+        """Over each run of `size` columns, by default the whole row. `name` may be the gain itself, or None."""
         size = size or x.width
-        gain = Vector(((f"{name}.weight", size),), plus) if name else None
+        gain = Vector(((f"{name}.weight", size),), plus) if isinstance(name, str) else name
         self._ops.append(Norm(out := self._new(x.width), x, size, epsilon, gain))
         return out
 
@@ -56,15 +64,17 @@ class GraphBuilder:
         self._ops.append(Norm(out := self._new(x.width), x, x.width, epsilon, gain, bias, centred=True))
         return out
 
-    def linear(self, name: str, x: Value, width: int, *, bias: bool = False, transposed: bool = False) -> Value:
-        return self.linears({name: width}, x, bias=bias, transposed=transposed)[0]
+    def linear(
+        self, name: str, x: Value, width: int, *, bias: bool = False, transposed: bool = False, role: Role = "layer"
+    ) -> Value:
+        return self.linears({name: width}, x, bias=bias, transposed=transposed, role=role)[0]
 
     def linears(
-        self, widths: Mapping[str, int], x: Value, *, bias: bool = False, transposed: bool = False
+        self, widths: Mapping[str, int], x: Value, *, bias: bool = False, transposed: bool = False, role: Role = "layer"
     ) -> list[Value]:
         """Several layers that read the same input, as one product."""
         weights, biases = (tuple((f"{name}.{part}", n) for name, n in widths.items()) for part in ("weight", "bias"))
-        matrix = Matrix(weights, x.width, "layer", transposed)
+        matrix = Matrix(weights, x.width, role, transposed)
         self._ops.append(Linear(out := self._new(matrix.outputs), x, matrix, Vector(biases) if bias else None))
         return out.split(*widths.values())
 
@@ -81,13 +91,61 @@ class GraphBuilder:
         self._ops.append(Store(keys, values, state))
         return state
 
-    def attend(self, queries: Value, state: KeyValues, scale: float | None = None) -> Value:
+    def attend(
+        self, queries: Value, state: KeyValues, scale: float | None = None, sinks: Vector | None = None
+    ) -> Value:
         scale = state.head_dim**-0.5 if scale is None else scale
-        self._ops.append(Attend(out := self._new(queries.width), queries, state, scale))
+        self._ops.append(Attend(out := self._new(queries.width), queries, state, scale, sinks))
+        return out
+
+    def experts(
+        self, name: str, x: Value, scores: Value, inner: int, chosen: int, *, bias: bool = False, **options: Any
+    ) -> Value:
+        """Each expert is `inner` wide. The `options` are the other fields of the op."""
+        count, shapes = scores.width, {"gate": (inner, x.width), "up": (inner, x.width), "down": (x.width, inner)}
+        for part, (outputs, inputs) in shapes.items():
+            options[part] = Matrix(((f"{name}.{part}_proj.weight", outputs),), inputs, experts=count, chosen=chosen)
+            options[f"{part}_bias"] = (
+                Vector(((f"{name}.{part}_proj.bias", count * outputs),), columns=outputs) if bias else None
+            )
+        self._ops.append(Experts(out := self._new(x.width), x, scores, **options))
+        return out
+
+    def convolve(self, name: str, x: Value, taps: int, activation: Activation, *, bias: bool = False) -> Value:
+        weights = Vector(((f"{name}.weight", x.width * taps),), columns=taps)
+        biases = Vector(((f"{name}.bias", x.width),)) if bias else None
+        self._ops.append(Convolve(out := self._new(x.width), x, Carried(len(self._ops)), weights, biases, activation))
+        return out
+
+    def recur(
+        self,
+        name: str,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        times: Value,
+        key_dim: int,
+        strengths: Value | None = None,
+        *,
+        tiled: bool = False,
+    ) -> Value:
+        """The gated delta rule if there are `strengths`, and otherwise Mamba 2."""
+        log_rates, time_bias, skips = (Vector(((f"{name}.{part}", times.width),)) for part in ("A_log", "dt_bias", "D"))
+        rows, constants = (
+            (queries, keys, values, times, strengths),
+            (log_rates, time_bias, None if strengths else skips),
+        )
+        self._ops.append(
+            Recur(out := self._new(values.width), *rows, Carried(len(self._ops)), key_dim, *constants, tiled)
+        )
+        return out
+
+    def regroup(self, x: Value, *widths: int) -> Value:
+        self._ops.append(Regroup(out := self._new(x.width), x, widths))
         return out
 
     def activate(self, x: Value, activation: Activation, gate: Value | None = None) -> Value:
-        self._ops.append(Activate(out := self._new(x.width), x, activation, gate))
+        self._ops.append(Activate(out := self._new((gate or x).width), x, activation, gate))
         return out
 
     def scale(self, x: Value, factor: float | Vector | Steps) -> Value:

@@ -12,7 +12,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu_erf", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu_erf", "relu", "sigmoid", "identity"]
+Role: TypeAlias = Literal["layer", "gate", "tokens", "positions"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,22 @@ class Matrix:
 
     parts: tuple[tuple[str, int], ...]
     inputs: int
-    role: Literal["layer", "tokens", "positions"] = "layer"
-    """A layer's weights, or a table with a row for each token or position."""
+    role: Role = "layer"
+    """A layer's weights; a small matrix that routes or gates, never rounded; or a table of tokens or positions."""
     transposed: bool = False
     """Whether the checkpoint stores it as (inputs, outputs)."""
+    experts: int = 0
+    """If it is a stack of matrices of this shape, how many. A token is multiplied by the `chosen` number of them."""
+    chosen: int = 0
+
+    @property
+    def is_table(self) -> bool:
+        return self.role in ("tokens", "positions")
+
+    @property
+    def share(self) -> float:
+        """Of its weights, how much one token uses."""
+        return self.chosen / self.experts if self.experts else 1.0
 
     @property
     def outputs(self) -> int:
@@ -51,6 +64,8 @@ class Vector:
     parts: tuple[tuple[str, int], ...]
     plus: float = 0.0
     """Added to every entry, for a gain that is stored as its difference from one."""
+    columns: int = 0
+    """If the checkpoint stores it as rows, their length."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,13 @@ class KeyValues:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A state: what a recurrent layer carries from each row to the next. It cannot be taken back to an earlier row."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Embed:
     """Looks each row up in a table, by its token or its position as the table's role says."""
 
@@ -93,7 +115,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class Norm:
-    """Normalises each run of `size` columns: a layer norm if `centred`, or else an RMS norm."""
+    """Normalises each run of `size` columns: a layer norm if `centred`, or else an RMS norm. The gain repeats."""
 
     out: Value
     x: Value
@@ -134,11 +156,88 @@ class Attend:
     queries: Value
     state: KeyValues
     scale: float
+    sinks: Vector | None = None
+    """For each head, one more score, which takes its share of the weight and has no value."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A weighted sum of the gated MLPs with a row's best `scores`. Ties go to the lower index.
+
+    The weights are a softmax of all the scores, or each score's `sigmoid`. If `normalized`, the chosen ones are scaled
+    to sum to one. Then all are multiplied by `factor`, which may have an entry for each expert.
+    """
+
+    out: Value
+    x: Value
+    scores: Value
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    gate_bias: Vector | None
+    up_bias: Vector | None
+    down_bias: Vector | None
+    activation: Activation
+    clamp: tuple[float, float] | None = None
+    """gpt-oss's (slope, limit), for its activation: gate * sigmoid(slope * gate) * (up + 1), within the limit."""
+    sigmoid: bool = False
+    normalized: bool = True
+    factor: float | Vector = 1.0
+    choice_bias: Vector | None = None
+    """Added to the sigmoids for choosing, but not for weighing."""
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """A causal convolution of each column with its own few taps, and then an activation."""
+
+    out: Value
+    x: Value
+    state: Carried
+    weights: Vector
+    bias: Vector | None
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Recur:
+    """Linear attention. Each head carries a matrix S of keys by values, and returns its query times S.
+
+    With t = softplus(time + time_bias), a row first multiplies S by exp(-exp(log_rate) * t). The gated delta rule then
+    adds key x (value - key . S) * sigmoid(strength). Mamba 2 adds key x value * t, and returns skip * value as well.
+    """
+
+    out: Value
+    queries: Value
+    keys: Value
+    values: Value
+    times: Value
+    strengths: Value | None
+    state: Carried
+    key_dim: int
+    log_rates: Vector
+    time_bias: Vector
+    skips: Vector | None
+    tiled: bool
+    """Whether head h uses key head h % key_heads. Otherwise neighbouring heads share one."""
+
+    @property
+    def heads(self) -> int:
+        return self.times.width
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """A row repeats runs of these widths. The result has all the first runs, then all the second, and so on."""
+
+    out: Value
+    x: Value
+    widths: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Activate:
-    """activation(x) * gate"""
+    """activation(x) * gate, where x may be a single column."""
 
     out: Value
     x: Value
@@ -165,7 +264,9 @@ class Logits:
     cap: float | None
 
 
-Op: TypeAlias = Embed | Norm | Linear | Rope | Store | Attend | Activate | Scale | Logits
+Op: TypeAlias = (
+    Embed | Norm | Linear | Rope | Store | Attend | Experts | Convolve | Recur | Regroup | Activate | Scale | Logits
+)
 
 
 def inputs_of(op: Op) -> list[Value]:
@@ -182,6 +283,8 @@ class Naming:
     """A regular expression for the tensors that checkpoints usually hold and no op needs. These get no notice."""
     tied: tuple[str, str] | None
     """The embedding's and the output matrix's names, if a checkpoint may store only one of them."""
+    aliases: tuple[tuple[str, str], ...] = ()
+    """Pieces of names, each with what later versions of transformers may save in its place."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +310,10 @@ class Graph:
         return tuple(op.state for op in self.ops if isinstance(op, Store))
 
     @cached_property
+    def recurrent(self) -> tuple[Convolve | Recur, ...]:
+        return tuple(op for op in self.ops if isinstance(op, Convolve | Recur))
+
+    @cached_property
     def windows(self) -> tuple[int | None, ...]:
         """One for each page group. States with the same window share pages, as they need them equally long."""
         return tuple(dict.fromkeys(state.window for state in self.states))
@@ -221,10 +328,10 @@ class Graph:
 
     @cached_property
     def multiplied(self) -> tuple[Matrix, ...]:
-        """The matrices that every pass reads whole."""
-        return tuple(op.weights for op in self.ops if isinstance(op, Linear | Logits))
+        """The matrices that every pass reads: whole, or some experts of each."""
+        return (*(matrix for matrix in self.matrices if not matrix.is_table), self.head)
 
     @property
     def parameters(self) -> int:
         """The number of weights that a token is multiplied by."""
-        return sum(matrix.outputs * matrix.inputs for matrix in self.multiplied)
+        return sum(matrix.outputs * matrix.inputs * (matrix.chosen or 1) for matrix in self.multiplied)

@@ -21,7 +21,7 @@ def rope_settings(config: Config, theta: float) -> Config:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if nested := [kind for kind in (FULL, SLIDING) if rope.has(kind)]:
         raise Unsupported(config, f"a separate rope for {nested[0]} layers", ["one rope for all layers"])
-    rope = _completed(rope, config, positive(config, "rope_theta", theta))
+    rope = _completed(rope, config, theta if rope.has("rope_theta") else positive(config, "rope_theta", theta))
     original = "original_max_position_embeddings"
     if config.get(original) is None or rope_type(rope) in ("default", "linear", "proportional"):
         return rope

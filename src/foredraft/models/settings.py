@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from foredraft.checkpoint import Config
 from foredraft.errors import ModelError
@@ -10,6 +10,7 @@ from foredraft.models.graph import Activation
 
 MAX_COUNT = 4096
 """Of layers, of heads, and of dimensions in a head."""
+MAX_TAPS = 64
 MAX_WIDTH = 1 << 22
 MAX_POSITIONS = 1 << 24
 """Where float32 stops counting exactly."""
@@ -92,3 +93,15 @@ def layer_types(config: Config, layers: int, slides: Callable[[int], bool]) -> l
     if not (isinstance(types, list) and len(types) == layers and all(t in (FULL, SLIDING, "attention") for t in types)):
         raise config.invalid("layer_types", f"{FULL} or {SLIDING} for each of the {layers} layers")
     return [SLIDING if kind == SLIDING else FULL for kind in types]
+
+
+def recurrent_layers(config: Config, layers: int, names: Sequence[str], recurs: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer is recurrent, which the config calls by one of `names`. `recurs` decides if it lists none."""
+    types = config.get("layer_types")
+    if types is None:
+        types = [names[0] if recurs(layer) else FULL for layer in range(layers)]
+    if not (isinstance(types, list) and len(types) == layers and all(t in (FULL, "attention", *names) for t in types)):
+        raise Unsupported(config, "this layer_types", [f"{FULL} or {names[0]} for each of its {layers} layers"])
+    if all(kind in names for kind in types):
+        raise Unsupported(config, "a model with no attention layer", ["at least one"])
+    return [kind in names for kind in types]

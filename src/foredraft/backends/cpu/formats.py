@@ -58,25 +58,23 @@ class FormatChoice:
         """The memory that the weights will take. A copy borrows its tables, and adds only a coarse output matrix."""
         head = self._graph.head
         own = [
-            m
-            for m in self._graph.matrices
-            if m.role == "layer" or not (copy or (m is head and self._graph.naming.tied))
+            m for m in self._graph.matrices if not m.is_table or not (copy or (m is head and self._graph.naming.tied))
         ]
         bits = copy * head.outputs * head.inputs * BITS[COARSE_HEAD]
         for matrix in own:
             for (_, rows), packed in zip(matrix.parts, self.of_parts(matrix, stored(matrix)), strict=True):
-                bits += rows * matrix.inputs * BITS[packed]
+                bits += (matrix.experts or 1) * rows * matrix.inputs * BITS[packed]
         return int(bits / 8)
 
     def _keeps(self, matrix: Matrix) -> bool:
-        return self._weight_format == "original" or matrix.role == "positions"
+        return self._weight_format == "original" or matrix.role in ("positions", "gate")
 
     def _rounded(self, matrix: Matrix, name: str) -> Format:
         """int4 spends six bits where they do the most good: on tables, values, and the outer layers' MLP outputs."""
         if self._weight_format == "int8":
             return Format.q8_0
         is_outer = min(_layer_of(name), self._layers - 1 - _layer_of(name)) < self._layers // 8
-        matters = matrix.role != "layer" or _VALUES.search(name) or (is_outer and _MLP_OUTPUTS.search(name))
+        matters = matrix.is_table or _VALUES.search(name) or (is_outer and _MLP_OUTPUTS.search(name))
         return Format.q6_k if matters else Format.q4_k
 
 

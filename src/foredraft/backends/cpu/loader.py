@@ -15,6 +15,7 @@ from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
 from foredraft.checkpoint import Checkpoint, DType
 from foredraft.checkpoint.dtypes import SUPPORTED
+from foredraft.checkpoint.layout import has_mxfp4_experts
 from foredraft.errors import ModelError, RequestError
 from foredraft.models import Graph, graph_for
 from foredraft.models.graph import Matrix
@@ -66,10 +67,10 @@ class CpuBackend:
             tables = copy_of.executor.tables if copy_of else {}
             packer = Packer(self.runtime, tensors, FormatChoice(graph, weight_format), tables, float32=float32)
             _check_memory(checkpoint, graph, weight_format, packer.published_dtypes, copy)
-            memory = copy_of.executor.memory if copy_of else None
+            layout = copy_of.executor.layout if copy_of else None
             coarse = draft and (weight_format != "original" or checkpoint.quantised)
             try:
-                executor = CpuExecutor(self.runtime, graph, packer, memory, coarse_head=coarse)
+                executor = CpuExecutor(self.runtime, graph, packer, layout, coarse_head=coarse)
             except MemoryError:
                 smaller = "a smaller quantisation" if checkpoint.quantised else "int4 weights"
                 raise ModelError(f"{checkpoint.name}: ran out of memory; free some, or use {smaller}") from None
@@ -80,7 +81,8 @@ def _declared_dtypes(checkpoint: Checkpoint) -> Callable[[Matrix], list[DType]]:
     """Only the size matters here. A config that says nothing gets the benefit of the doubt until the files are read."""
     declared = checkpoint.config.text("dtype", "torch_dtype", default="")
     dtype = "f32" if declared == "float32" else declared if declared in SUPPORTED else "bf16"
-    return lambda matrix: [dtype] * len(matrix.parts)
+    experts = "mxfp4" if has_mxfp4_experts(checkpoint.config) else dtype
+    return lambda matrix: [experts if matrix.experts else dtype] * len(matrix.parts)
 
 
 def _check_memory(
@@ -96,6 +98,6 @@ def _check_memory(
     fitting = [f"{option} weights ({machine.format_bytes(n)})" for option, n in needs.items() if n <= available]
     smaller = "a smaller quantisation or model" if checkpoint.quantised else "a smaller model"
     raise ModelError(
-        f"{checkpoint.name} needs {machine.format_bytes(needs[weight_format])} of memory and {machine.format_bytes(available)} "
-        f"is available; free some, or use {fitting[0] if fitting else smaller}"
+        f"{checkpoint.name} needs {machine.format_bytes(needs[weight_format])} of memory and "
+        f"{machine.format_bytes(available)} is available; free some, or use {fitting[0] if fitting else smaller}"
     )

@@ -30,10 +30,19 @@ class _Part(NamedTuple):
     codebook: Codebook
 
 
+def padded_outputs(matrix: Matrix) -> int:
+    """Each expert of a stack starts a panel of its own."""
+    return matrix.outputs + -matrix.outputs % _kernels.EXPERT_PADDING
+
+
 def _suits_fixed16(matrix: Matrix) -> bool:
-    """Whether it is multiplied at all, is wide enough for the speed to matter, and needs little padding."""
+    """Whether it may be rounded, is wide enough for the speed to matter, and needs little padding."""
     padding = -matrix.inputs % _kernels.FIXED16_GROUP
-    return matrix.role != "positions" and matrix.inputs >= 4 * _kernels.FIXED16_GROUP and padding <= matrix.inputs / 14
+    return (
+        matrix.role in ("layer", "tokens")
+        and matrix.inputs >= 4 * _kernels.FIXED16_GROUP
+        and padding <= matrix.inputs / 14
+    )
 
 
 class Packer:
@@ -103,16 +112,20 @@ class Packer:
 
     def _pack(self, matrix: Matrix, parts: Sequence[_Part], gain: Vector | None) -> _kernels.Matrix:
         _, _, target, codebook = parts[0]
-        outputs, first = sum(part.outputs for part in parts), 0
+        stride = padded_outputs(matrix) if matrix.experts else sum(part.outputs for part in parts)
+        outputs = stride * (matrix.experts or 1)
         packed = _kernels.Matrix(self._runtime, target, outputs, matrix.inputs, codebook.unit, codebook.entries)
         importance = _importance(self.tensors.vector(gain)) if gain and codebook == _OWN_ROUNDING else None
-        for part in parts:
-            for start, stop in [(0, matrix.inputs)] if matrix.transposed else row_ranges(part.outputs, matrix.inputs):
-                given, rows = self._rows(part, start, stop)
-                packed.fill(
-                    first + start, given, np.ascontiguousarray(rows.T if matrix.transposed else rows), importance
-                )
-            first += part.outputs
+        for expert in range(matrix.experts or 1):
+            first = expert * stride
+            for part in parts:
+                for start, stop in (
+                    [(0, matrix.inputs)] if matrix.transposed else row_ranges(part.outputs, matrix.inputs)
+                ):
+                    given, rows = self._rows(part, expert * part.outputs + start, expert * part.outputs + stop)
+                    rows = np.ascontiguousarray(rows.T if matrix.transposed else rows)
+                    packed.fill(first + start, given, rows, importance)
+                first += part.outputs
         return packed
 
     def _rows(self, part: _Part, start: int, stop: int) -> tuple[Format, NDArray[np.generic]]:

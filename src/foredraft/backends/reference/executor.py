@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft.backends.executor import NO_PAGE, PAGE_SLOTS, Batch
+from foredraft.backends.executor import EARLIER_ROW, NO_PAGE, PAGE_SLOTS, Batch
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
 from foredraft.checkpoint import Checkpoint
 from foredraft.core import ROOT, Array
 from foredraft.models import graph as ops
 from foredraft.models import graph_for
-from foredraft.models.graph import Activation, Graph, KeyValues, Matrix, Steps, Value, Vector
+from foredraft.models.graph import Activation, Carried, Graph, KeyValues, Matrix, Steps, Value, Vector
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu_erf": functional.gelu,
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "identity": torch.clone,
 }
 
 
@@ -34,11 +36,15 @@ def load(checkpoint: Checkpoint) -> GraphModel[ReferenceExecutor]:
 
 
 class _Pages:
-    """A page is a tensor for each state of its group, shaped (slot, keys or values, head, dimension)."""
+    """A page is a tensor for each state of its group, shaped (slot, keys or values, head, dimension).
+
+    A state page or a row page has whatever each recurrent layer puts in it.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._groups = [[state for state in graph.states if state.window == window] for window in graph.windows]
-        self.pages: dict[int, dict[KeyValues, Tensor]] = {}
+        self._groups += [[], []]
+        self.pages: dict[int, dict[KeyValues | Carried, Tensor]] = {}
 
     def page_bytes(self, group: int) -> int:
         return sum(PAGE_SLOTS * 2 * state.heads * state.head_dim * 4 for state in self._groups[group])
@@ -106,7 +112,8 @@ class _Pass:
         x = torch.unflatten(self._read(op.x), 1, (-1, op.size))
         x = x - x.mean(-1, keepdim=True) if op.centred else x
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
-        return (x * (self._weights[op.gain] if op.gain else 1) + (self._weights[op.bias] if op.bias else 0)).flatten(1)
+        gain, bias = (self._vector(vector, absent) for vector, absent in ((op.gain, 1), (op.bias, 0)))
+        return (torch.unflatten(x.flatten(1), 1, (-1, len(gain))) * gain + bias).flatten(1)
 
     @apply.register
     def _linear(self, op: ops.Linear) -> Tensor:
@@ -142,9 +149,70 @@ class _Pass:
         for row, sequence in enumerate(self._sequences):
             seen = self._ancestry(sequence, self._batch.slots[row])[-(state.window or 0) :]
             keys, values = stored[sequence][seen].unbind(1)
-            weights = torch.softmax(torch.einsum("hqd,shd->hqs", queries[row], keys) * op.scale, -1)
+            scores = torch.einsum("hqd,shd->hqs", queries[row], keys) * op.scale
+            sinks = self._vector(op.sinks, -torch.inf).expand(scores.shape[:2].numel()).reshape(state.heads, -1, 1)
+            weights = torch.softmax(torch.cat([scores, sinks], -1), -1)[..., :-1]
             out[row] = torch.einsum("hqs,shd->hqd", weights, values)
         return out.flatten(1)
+
+    @apply.register
+    def _experts(self, op: ops.Experts) -> Tensor:
+        scores = self._read(op.scores)
+        weights = scores.sigmoid() if op.sigmoid else scores.softmax(-1)
+        ranks = weights + self._vector(op.choice_bias, 0) if op.sigmoid else scores
+        chosen = ranks.argsort(dim=-1, descending=True, stable=True)[:, : op.gate.chosen]
+        weights = weights.gather(1, chosen)
+        if op.normalized:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-6 * op.sigmoid)
+        weights = weights * (self._weights[op.factor][chosen] if isinstance(op.factor, Vector) else op.factor)
+
+        def project(x: Tensor, matrix: Matrix, bias: Vector | None) -> Tensor:
+            biases = self._weights[bias].view(matrix.experts, -1)[chosen] if bias else 0
+            return torch.einsum("rki,rkoi->rko", x, self._weights[matrix][chosen]) + biases
+
+        x = self._read(op.x)[:, None].expand(-1, op.gate.chosen, -1)
+        gate, up = project(x, op.gate, op.gate_bias), project(x, op.up, op.up_bias)
+        if op.clamp:
+            slope, limit = op.clamp
+            inner = gate.clamp(max=limit) * (slope * gate.clamp(max=limit)).sigmoid() * (up.clamp(-limit, limit) + 1)
+        else:
+            inner = _ACTIVATIONS[op.activation](gate) * up
+        return torch.einsum("rk,rko->ro", weights, project(inner, op.down, op.down_bias))
+
+    @apply.register
+    def _convolve(self, op: ops.Convolve) -> Tensor:
+        weights = self._weights[op.weights].view(op.x.width, -1).T
+
+        def step(earlier: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+            window = torch.cat([earlier, row[None]])
+            return window[1:], _ACTIVATIONS[op.activation]((window * weights).sum(0) + self._vector(op.bias, 0))
+
+        return self._follow_steps(op, self._read(op.x), torch.zeros_like(weights[1:]), step)
+
+    @apply.register
+    def _recur(self, op: ops.Recur) -> Tensor:
+        heads, key_heads = torch.arange(op.heads), op.keys.width // op.key_dim
+        key_head = heads % key_heads if op.tiled else heads // (op.heads // key_heads)
+        times = functional.softplus(self._read(op.times) + self._weights[op.time_bias])
+        decays = (-self._weights[op.log_rates].exp() * times).exp()
+        strengths = self._read(op.strengths).sigmoid() if op.strengths else times
+        parts = [*map(self._read, (op.queries, op.keys, op.values)), decays, strengths]
+
+        def step(state: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+            query, key, value, decay, strength = torch.split(row, [part.shape[1] for part in parts])
+            query, key = (each.view(key_heads, -1, 1)[key_head] for each in (query, key))
+            state, value = state * decay[:, None, None], value.view(op.heads, -1)
+            recalled = (state * key).sum(1) if op.strengths else 0
+            state = state + key * ((value - recalled) * strength[:, None])[:, None]
+            return state, ((state * query).sum(1) + self._vector(op.skips, 0)[:, None] * value).flatten()
+
+        empty = torch.zeros(op.heads, op.key_dim, op.values.width // op.heads)
+        return self._follow_steps(op, torch.cat(parts, 1), empty, step)
+
+    @apply.register
+    def _regroup(self, op: ops.Regroup) -> Tensor:
+        runs = torch.split(torch.unflatten(self._read(op.x), 1, (-1, sum(op.widths))), list(op.widths), -1)
+        return torch.cat([run.flatten(1) for run in runs], 1)
 
     @apply.register
     def _activate(self, op: ops.Activate) -> Tensor:
@@ -163,6 +231,31 @@ class _Pass:
     def _logits(self, op: ops.Logits) -> Tensor:
         logits = self._read(op.x)[torch.from_numpy(self._batch.want)] @ self._weights[op.weights].T
         return op.cap * torch.tanh(logits / op.cap) if op.cap else logits
+
+    def _follow_steps(
+        self,
+        op: ops.Convolve | ops.Recur,
+        inputs: Tensor,
+        empty: Tensor,
+        step: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    ) -> Tensor:
+        """`step` takes a state and a row's inputs, and gives the next state and the row's output."""
+        out, scratch = torch.empty(len(inputs), op.out.width), {NO_PAGE: empty}
+        for row, record, source, target in self._batch.steps.tolist():
+            given = self._pages[record][op.state] if row == EARLIER_ROW else inputs[row]
+            state, output = step(self._pages[source][op.state] if source >= 0 else scratch[source], given)
+            if target >= 0:
+                self._pages[target][op.state] = state
+            else:
+                scratch[target] = state
+            if row != EARLIER_ROW:
+                out[row] = output
+            if record != NO_PAGE:
+                self._pages[record][op.state] = given
+        return out
+
+    def _vector(self, vector: Vector | None, absent: float) -> Tensor:
+        return self._weights[vector] if vector else torch.tensor([absent])
 
     def _read(self, value: Value) -> Tensor:
         return self.values[value.id][:, value.offset : value.offset + value.width]

@@ -54,7 +54,11 @@ class _LeadingCache:
         self.own.commit(path)
         self._orders.pending.append(["commit", self.number, _integers(path)])
 
-    def mark(self, length: int) -> None:
+    @property
+    def spare_bytes(self) -> int:
+        return 0
+
+    def mark(self, length: int, *, turn: bool = False) -> None:
         pass  # no shard's cache has a use for marks
 
     def resumable(self, length: int) -> int:

@@ -5,7 +5,21 @@ import re
 from collections.abc import Callable, Mapping
 
 from foredraft.checkpoint import Config
-from foredraft.models.families import gemma3, gemma4, gpt2, granite, llama, mistral, olmo, phi3, qwen, smollm3
+from foredraft.models.families import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    olmo,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from foredraft.models.graph import Graph
 from foredraft.models.settings import Unsupported, not_a_language_model
 
@@ -14,17 +28,26 @@ FAMILIES: Mapping[str, Callable[[Config], Graph]] = {
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.gemma4_unified,
     "gpt2": gpt2.gpt2,
+    "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite3,
+    "granitemoe": granite.granite_moe,
     "granitemoehybrid": granite.granite4,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
     "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
     "olmo2": olmo.olmo2,
     "olmo3": olmo.olmo3,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
     "smollm3": smollm3.smollm3,
 }
 
@@ -33,6 +56,8 @@ _TEXT_MODELS: Mapping[str, Mapping[str, object]] = {
     "gemma4": {"model_type": "gemma4_text"},
     "gemma4_unified": {"model_type": "gemma4_unified_text"},
     "mistral3": {},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
 }
 """The multimodal families, each with what it overrides in its `text_config`."""
 _TEXT_PREFIXES = ("", "model.language_model.", "language_model.model.", "language_model.")
@@ -49,6 +74,8 @@ def text_config(config: Config) -> Config:
         return config
     tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", default=True)}
     text = config.section("text_config").with_defaults({"model_type": "mistral"})
+    if config.model_type.startswith("qwen"):  # either config may say so, and by default neither does
+        tied = {"tie_word_embeddings": any(c.flag("tie_word_embeddings", default=False) for c in (config, text))}
     return text.overridden({**_TEXT_MODELS[config.model_type], **tied})
 
 

@@ -3,8 +3,8 @@
 import math
 
 from foredraft.checkpoint import Config
-from foredraft.models.blocks import Decoder
-from foredraft.models.graph import Graph, Value
+from foredraft.models.blocks import ZeroCentredDecoder
+from foredraft.models.graph import Graph
 from foredraft.models.rope import rope_settings_by_layer_type
 from foredraft.models.settings import FULL, SLIDING, optional_positive, positive, sizes
 
@@ -18,13 +18,8 @@ DEFAULTS = sizes(262_208, 2304, 9216, 26, 8) | {  # published multimodal configs
 }
 
 
-class _Gemma3Decoder(Decoder):
-    def norm(self, name: str | None, x: Value, size: int | None = None) -> Value:
-        return self.rms_norm(name, x, self.epsilon, size, plus=1.0)
-
-
 def gemma3(config: Config) -> Graph:
-    net, bias = _Gemma3Decoder(config, DEFAULTS), config.flag("attention_bias", default=False)
+    net, bias = ZeroCentredDecoder(config, DEFAULTS), config.flag("attention_bias", default=False)
     thetas = {FULL: positive(config, "rope_theta", 1e6), SLIDING: positive(config, "rope_local_base_freq", 1e4)}
     rotations = {kind: net.rotation(rope) for kind, rope in rope_settings_by_layer_type(net.config, thetas).items()}
     pattern = 6 if config.get("layer_types") else config.integer("sliding_window_pattern", default=6)

@@ -1,10 +1,11 @@
-"""The dense Gemma 4: Gemma 3 with a head size for each layer, shared keys and values, and per-layer embeddings."""
+"""Gemma 4: Gemma 3 with a head size for each layer, shared keys and values, and per-layer embeddings or experts."""
 
 import dataclasses
 import math
 
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
+from foredraft.models.experts import expert_counts
 from foredraft.models.families import gemma3
 from foredraft.models.graph import Graph, KeyValues, Value, Vector
 from foredraft.models.rope import rope_settings_by_layer_type
@@ -19,8 +20,6 @@ _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 
 
 def gemma4(config: Config) -> Graph:
-    if config.flag("enable_moe_block", default=False):
-        raise Unsupported(config, "Gemma 4 with experts", ["dense layers"])
     # In this family, transformers takes rope_scaling as another name for the whole of rope_parameters.
     ropes = config.get("rope_scaling") or config.get("rope_parameters") or _ROPES
     net = Decoder(config.overridden({"rope_parameters": ropes, "rope_scaling": None}), _DEFAULTS)
@@ -38,6 +37,8 @@ def gemma4(config: Config) -> Graph:
         attended, states[kind] = _attention(net, own, layer, kind, net.norm(f"{layer}.input_layernorm", x), shared)
         x = net.add(x, net.norm(f"{layer}.post_attention_layernorm", attended))
         fed = net.mlp(layer, net.norm(f"{layer}.pre_feedforward_layernorm", x), inner=wide if shared else net.inner)
+        if config.flag("enable_moe_block", default=False):
+            fed = net.add(net.norm(f"{layer}.post_feedforward_layernorm_1", fed), _experts(net, layer, x))
         x = net.add(x, net.norm(f"{layer}.post_feedforward_layernorm", fed))
         if layer_inputs:
             gate = net.linear(f"{layer}.per_layer_input_gate", x, layer_inputs[index].width)
@@ -53,7 +54,7 @@ def gemma4(config: Config) -> Graph:
 
 def gemma4_unified(config: Config) -> Graph:
     config = config.with_defaults({"max_position_embeddings": 262_144, "sliding_window": 1024})
-    return gemma4(config.overridden({"hidden_size_per_layer_input": 0}))
+    return gemma4(config.overridden({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
 
 
 def _attention(
@@ -74,6 +75,18 @@ def _attention(
         state = net.store(keys, net.norm(None, kv[-1], head_dim), head_dim, net.window(kind))
     mixed = net.attend(net.rope(net.norm(f"{name}.q_norm", q, head_dim), rotation), state, scale=1.0)
     return net.attention_output(layer, mixed, bias=bias), state
+
+
+def _experts(net: Decoder, layer: str, x: Value) -> Value:
+    (experts, chosen), inner = expert_counts(net, "top_k_experts"), size(net.config, "moe_intermediate_size")
+    routed = net.scale(net.rms_norm(Vector(((f"{layer}.router.scale", net.width),)), x, net.epsilon), net.width**-0.5)
+    scores = net.linear(f"{layer}.router.proj", routed, experts, role="gate")
+    normed, factor = (
+        net.norm(f"{layer}.pre_feedforward_layernorm_2", x),
+        Vector(((f"{layer}.router.per_expert_scale", experts),)),
+    )
+    mixed = net.experts(f"{layer}.experts", normed, scores, inner, chosen, activation=net.activation, factor=factor)
+    return net.norm(f"{layer}.post_feedforward_layernorm_2", mixed)
 
 
 def _per_layer_inputs(net: Decoder, x: Value) -> list[Value]:

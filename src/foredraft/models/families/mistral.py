@@ -1,9 +1,11 @@
-"""Mistral and Ministral, which slide a window, and Ministral 3, which sharpens attention as the text grows."""
+"""Mistral and Ministral, which slide a window; Mixtral, with experts; and Ministral 3, which sharpens its attention."""
 
+import dataclasses
 import math
 
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
+from foredraft.models.experts import mixture
 from foredraft.models.graph import Graph, Steps
 from foredraft.models.rope import rope_settings
 from foredraft.models.settings import MAX_COUNT, Unsupported, positive, sizes
@@ -34,6 +36,19 @@ def ministral(config: Config) -> Graph:
         qkv = net.qkv(layer, net.norm(f"{layer}.input_layernorm", x))
         x = net.add(x, net.attention_output(layer, net.attention(qkv, rotation, net.window(kind))))
         x = net.add(x, net.mlp(layer, net.norm(f"{layer}.post_attention_layernorm", x)))
+    return net.finish(x)
+
+
+def mixtral(config: Config) -> Graph:
+    net = Decoder(config, _MISTRAL | {"rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2})
+    net.naming = dataclasses.replace(net.naming, aliases=(("block_sparse_moe.", "mlp."),))
+    rotation = net.rotation(rope_settings(net.config, 1e6))
+
+    x = net.tokens()
+    for layer in net.layers:
+        qkv, name = net.qkv(layer, net.norm(f"{layer}.input_layernorm", x)), f"{layer}.block_sparse_moe"
+        x = net.add(x, net.attention_output(layer, net.attention(qkv, rotation, net.window())))
+        x = net.add(x, mixture(net, name, f"{name}.gate", net.norm(f"{layer}.post_attention_layernorm", x), net.inner))
     return net.finish(x)
 
 
