@@ -51,7 +51,7 @@ Sequence chain(const Pages& pages, const Indices& tokens, Index first, Index las
 }
 
 void test_products(Report& report, Matrix& matrix, const Rows& stored, Index rows, Index row_step) {
-  std::mt19937 random(2);
+  std::mt19937 random(6);  // not the weights' seed, or the first row would equal them
   const Index outputs = matrix.view().outputs, inputs = matrix.view().inputs;
   const Format format = matrix.view().format;
   Row expected;
