@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+WORKING_BYTES = 200_000_000
+"""Kept free beside the weights, for activations, logits and the start of a KV cache."""
+
 _ROOT = Path("/")
 
 _MEMORY_LIMITS = {

@@ -140,7 +140,7 @@ def test_offline_no_other_quantisation_stands_in(hub, folder):
     dtype(f"{REPO}:Q8_0")
     hub.failure = "drop"
     for name in (REPO, f"{REPO}:F16"):
-        with refused("check the network"):
+        with refused("check the network", f"or use {REPO}:Q8_0"):
             open_checkpoint(name)
 
 

@@ -13,9 +13,6 @@ from foredraft.checkpoint.gguf import GgufCheckpoint
 from foredraft.checkpoint.quantisations import DEFAULT_TAG, Quantisation, choose, quantisations_among
 from foredraft.errors import ModelError
 
-_WORKING_BYTES = 200_000_000
-"""Needed beside the weights."""
-
 
 def open_gguf(repo: str, tag: str | None, revision: str) -> GgufCheckpoint:
     """If the Hub does not answer, use the cache."""
@@ -27,10 +24,8 @@ def open_gguf(repo: str, tag: str | None, revision: str) -> GgufCheckpoint:
         choices = quantisations_among(sizes)
         chosen = choose(repo, choices, tag)
         path = _fetch(repo, commit, chosen, choices, sizes)
-    except hub.HubError:
-        if cached is None:
-            raise
-        return GgufCheckpoint(*cached)
+    except hub.HubError as failure:
+        return open_cached_gguf(repo, tag, revision, failure)
     # Only a download by branch moves the cache's branch, which cached safetensors need to stay where it is.
     before = hub_cache.cached_commit(repo, revision)
     if before != commit and not (hub_cache.snapshot_folder(repo, before) / layout.CONFIG).exists():
@@ -39,10 +34,13 @@ def open_gguf(repo: str, tag: str | None, revision: str) -> GgufCheckpoint:
     return GgufCheckpoint(path, f"{repo}:{chosen.tag}")
 
 
-def open_cached_gguf(repo: str, revision: str) -> GgufCheckpoint | None:
-    """The default quantisation, if it has been downloaded."""
-    cached = _find_cached(repo, None, revision)
-    return GgufCheckpoint(*cached) if cached else None
+def open_cached_gguf(repo: str, tag: str | None, revision: str, failure: hub.HubError) -> GgufCheckpoint:
+    """What to do after the Hub's `failure`. Another quantisation in the cache is only suggested."""
+    if cached := _find_cached(repo, tag, revision):
+        return GgufCheckpoint(*cached)
+    if other := next(iter(hub_cache.cached_quantisations(repo, revision)), None):
+        raise hub.HubError(f"{failure}, or use {repo}:{other.tag}, which is cached") from failure
+    raise failure
 
 
 def _find_cached(repo: str, tag: str | None, revision: str) -> tuple[Path, str] | None:
@@ -72,13 +70,13 @@ def _fetch(
 def _check_memory(repo: str, tag: str, sizes: Mapping[str, int]) -> None:
     """`sizes` are by tag, and 0 where the Hub gave none."""
     available = machine.available_memory()
-    if available is None or sizes[tag] + _WORKING_BYTES <= available:
+    if available is None or sizes[tag] + machine.WORKING_BYTES <= available:
         return
     remedy = "a smaller model"
-    if fitting := [other for other, size in sizes.items() if 0 < size <= available - _WORKING_BYTES]:
+    if fitting := [other for other, size in sizes.items() if 0 < size <= available - machine.WORKING_BYTES]:
         largest = max(fitting, key=sizes.__getitem__)
         remedy = f"{repo}:{largest} ({machine.format_bytes(sizes[largest])})"
     raise ModelError(
-        f"{repo}:{tag} needs {machine.format_bytes(sizes[tag] + _WORKING_BYTES)} of memory and "
+        f"{repo}:{tag} needs {machine.format_bytes(sizes[tag] + machine.WORKING_BYTES)} of memory and "
         f"{machine.format_bytes(available)} is available; free some, or use {remedy}"
     )

@@ -160,12 +160,7 @@ def _on_hub(repo: str, tag: str | None, revision: str) -> Folder | Checkpoint:
             failure = error
     from foredraft.checkpoint.hub_gguf import open_cached_gguf, open_gguf
 
-    if failure is None:
-        checkpoint = open_gguf(repo, tag, revision)
-    elif cached := open_cached_gguf(repo, revision):
-        checkpoint = cached
-    else:
-        raise failure
+    checkpoint = open_cached_gguf(repo, tag, revision, failure) if failure else open_gguf(repo, tag, revision)
     if tag is None:
         log.info("Using %s.", checkpoint.name)
     return checkpoint

@@ -22,9 +22,6 @@ from foredraft.models.graph import Matrix
 
 CpuModel: TypeAlias = GraphModel[CpuExecutor]
 
-_WORKING_BYTES = 200_000_000
-"""Kept free beside the weights, for activations, logits and the start of a KV cache."""
-
 
 class CpuBackend:
     """Loads models that share one instruction set and one thread pool."""
@@ -90,7 +87,7 @@ def _check_memory(
 ) -> None:
     available = machine.available_memory()
     needs = {
-        option: FormatChoice(graph, option).packed_bytes(stored, copy=copy) + _WORKING_BYTES
+        option: FormatChoice(graph, option).packed_bytes(stored, copy=copy) + machine.WORKING_BYTES
         for option in WEIGHT_FORMATS
     }
     if available is None or needs[weight_format] <= available:
