@@ -24,6 +24,10 @@ class Cache(Protocol):
     def spare_bytes(self) -> int:
         """How much less it holds than the model's `cache_bytes` allows for, as it has fewer snapshots."""
 
+    @property
+    def states(self) -> dict[int, int]:
+        """The bytes of each recurrent state that it holds, by a number that the model's other caches use too."""
+
     def commit(self, path: Sequence[int]) -> None:
         """Keep the tentative rows on `path`, which runs down from the root, and drop all the others."""
 

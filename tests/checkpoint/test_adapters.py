@@ -19,6 +19,7 @@ from foredraft.errors import RequestError
 from foredraft.loading.opened import end_tokens
 from tests.checkpoint.mock_hub import ADAPTER, REPO
 from tests.checkpoint.refusals import refused
+from tests.families.cases import SPARSE_AND_HYBRID
 from tests.support.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -30,7 +31,9 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 
 def load_base(folder, vocab_size=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return model
@@ -282,3 +285,11 @@ def test_an_adapter_beside_full_weights_applies_only_when_asked(base, adapter, c
 def test_tensor_parallelism_is_refused(adapter):
     with pytest.raises(RequestError, match="adapter cannot be used with tensor_parallel"):
         TransformersBackend().lead(open_checkpoint(adapter), 2)
+
+
+@pytest.mark.parametrize("case", ["granite 4-h with experts", "qwen3.5 with experts and images", "lfm2", "gpt-oss"])
+def test_recurrent_and_sparse_families(tmp_path, case):
+    family, settings = SPARSE_AND_HYBRID[case]
+    base = write_checkpoint(tmp_path / "base", family, **settings)
+    adapter = write_adapter(base, tmp_path / "adapter")
+    np.testing.assert_allclose(logits(open_checkpoint(adapter)), peft_logits(base, adapter), atol=1e-3)

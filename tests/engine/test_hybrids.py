@@ -125,6 +125,18 @@ def test_snapshots_stay_inside_the_budget(saved, states):
     assert budget / 3 < peak <= budget
 
 
+def test_a_busy_chat_does_not_evict_another_by_the_snapshots_that_its_turns_share(saved):
+    folder = saved("qwen3.5", linear_key_head_dim=256, linear_value_head_dim=128)
+    llm = LLM(folder, draft="none", threads=1, cache_bytes=36 * load(folder).pool.state_bytes, max_context=1500)
+    quiet, busy = ([message("system", 100, seed), message("user", 40, seed + 1)] for seed in (0, 2))
+    llm.generate(quiet, max_tokens=1)
+    for turn in range(6):
+        llm.generate(busy, max_tokens=1)
+        busy += [message("assistant", 40, 10 + turn), message("user", 40, 20 + turn)]
+    stats = llm.generate(quiet, max_tokens=1).stats
+    assert stats.prompt_tokens - stats.cached_tokens <= SLACK
+
+
 @pytest.mark.parametrize("case", HYBRIDS)
 def test_a_deep_tree_and_a_late_commit(saved, case):
     """A comb: each level has a wrong leaf after the right node, so that every level's state must be kept."""

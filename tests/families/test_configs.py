@@ -14,7 +14,7 @@ from foredraft.backends import reference
 from foredraft.checkpoint import Config, open_checkpoint
 from foredraft.models import Unsupported, graph_for
 from foredraft.models.families import FAMILIES
-from tests.families.cases import CASES, earlier_configs
+from tests.families.cases import CASES, SPARSE_AND_HYBRID, earlier_configs
 from tests.families.test_families import saved  # noqa: F401
 from tests.native.models import score
 from tests.native.oracle import TOKENS, oracle_logits
@@ -63,6 +63,27 @@ VALUES = {
     "architectures": [["OwnNetwork"]],
 }
 """What a key may be set to, in any family, besides null and {}. A function takes the number of layers."""
+SPARSE_AND_HYBRID_VALUES = {
+    "num_experts": [5, 7],
+    "num_local_experts": [5, 7],
+    "num_experts_per_tok": [1, 4],
+    "top_k_experts": [1, 4],
+    "norm_topk_prob": [False, True],
+    "routed_scaling_factor": [0.5, 2],
+    "router_jitter_noise": [0.3],
+    "output_router_logits": [True],
+    "swiglu_alpha": [1.0],
+    "swiglu_limit": [0.5],
+    "full_attention_interval": [1, 2],
+    "full_attn_idxs": [[1], [0]],
+    "attn_output_gate": [False],
+    "norm_eps": [0.1],
+    "tie_embedding": [False, True],
+    "time_step_limit": [[0.0, 0.5]],
+    "mamba_chunk_size": [7],
+    "residual_multiplier": [0.4],
+    "hidden_act": ["gelu", "relu"],
+}
 
 
 def is_a_size(key):
@@ -70,15 +91,15 @@ def is_a_size(key):
     return "size" in key or key in ("n_embd", "text_config", "vision_config", "audio_config")
 
 
-def edited(config, rng):
+def edited(config, rng, values):
     """The config with one key set, dropped, emptied or moved: at the top level, under text_config, or in a rope."""
     config = copy.deepcopy(config)
     text = config.get("text_config", config)
     section = rng.choice([config, text, text])
     ropes = [rope for key in ("rope_parameters", "rope_scaling") if isinstance(rope := text.get(key), dict) and rope]
     if rng.random() < 0.6:
-        key = rng.choice([*VALUES, *["rope_scaling", "rope_parameters"] * 4])
-        value = rng.choice([*VALUES[key] * 3, None, {}])
+        key = rng.choice([*values, *["rope_scaling", "rope_parameters"] * 4])
+        value = rng.choice([*values[key] * 3, None, {}])
         section[key] = value(text.get("num_hidden_layers") or 2) if callable(value) else copy.deepcopy(value)
     elif ropes and rng.random() < 0.4:
         rope = rng.choice(ropes)
@@ -115,9 +136,9 @@ def test_a_walk_of_random_edits(saved, tmp_path, case):
     shutil.copytree(saved(case), tmp_path, dirs_exist_ok=True)
     rng, current = random.Random(case), json.loads((tmp_path / "config.json").read_text())
     config = rng.choice([current, *(earlier for name, _, earlier in earlier_configs() if name == case)])
-    compared = 0
+    compared, values = 0, VALUES | SPARSE_AND_HYBRID_VALUES if case in SPARSE_AND_HYBRID else VALUES
     for _ in range(10 * EDITS_PER_CASE):
-        if (candidate := edited(config, rng)) != config and judge(tmp_path, candidate) == "both":
+        if (candidate := edited(config, rng, values)) != config and judge(tmp_path, candidate) == "both":
             config, compared = candidate, compared + 1
         if compared == EDITS_PER_CASE:
             break

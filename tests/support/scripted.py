@@ -151,6 +151,7 @@ class ScriptedCache:
         self.branches = []
 
     spare_bytes = 0
+    states = property(lambda self: {})
 
     def mark(self, length, turn=False):
         pass

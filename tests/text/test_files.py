@@ -90,7 +90,16 @@ def test_the_model_type_may_overrule_the_class(tmp_path, model_type):
     assert_same(write(tmp_path, builders.prepend(), config, {"config.json": {"model_type": model_type}}))
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "qwen2", "qwen3", "llama"])
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "llama"])
 def test_a_model_type_implies_special_tokens(tmp_path, model_type):
     files = {"config.json": {"model_type": model_type}, "tokenizer_config.json": {}}
     assert_same(write(tmp_path, builders.byte_level(), {}, files))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_keeps_combining_marks_in_their_words_whatever_its_files_say(tmp_path, model_type):
+    files = {"config.json": {"model_type": model_type}}
+    assert_same(write(tmp_path, builders.byte_level(), {"tokenizer_class": "Qwen2Tokenizer"}, files))
+    ours, theirs = read_tokenizer_files(tmp_path, "tiny").backend, builders.reference(tmp_path).backend_tokenizer
+    text = "नमस्ते दुनिया, it's 2026"
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == theirs.pre_tokenizer.pre_tokenize_str(text)

@@ -30,6 +30,10 @@ class PagedCache(Rows):
     def spare_bytes(self) -> int:
         return self.pool.carried_bytes(self.length) - self.carried.held_bytes if self.carried else 0
 
+    @property
+    def states(self) -> dict[int, int]:
+        return self.carried.states if self.carried else {}
+
     def make_room(self, rows: int) -> None:
         for group, table in enumerate(self.tables):
             while len(table) * PAGE_SLOTS < self.slots + rows:

@@ -49,9 +49,14 @@ class RecurrentState:
         self._marks: list[int] = []
 
     @property
+    def states(self) -> dict[int, int]:
+        """The bytes of each state, by its page's number."""
+        pages = self._state, *self._snapshots.values(), *self._recent.values()
+        return {page.number: self._pool.state_bytes for page in pages if page}
+
+    @property
     def held_bytes(self) -> int:
-        states = {self._state, *self._snapshots.values(), *self._recent.values()} - {None}
-        return len(states) * self._pool.state_bytes + len(self._pending + self._nodes) * self._pool.row_bytes
+        return sum(self.states.values()) + len(self._pending + self._nodes) * self._pool.row_bytes
 
     def mark(self, at: int, length: int) -> None:
         """Keep a snapshot at or shortly before `at`, if it is not too late. The cache holds `length` rows."""

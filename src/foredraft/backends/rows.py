@@ -28,6 +28,10 @@ class Rows:
         return 0
 
     @property
+    def states(self) -> dict[int, int]:
+        return {}
+
+    @property
     def slots(self) -> int:
         return len(self.committed) + len(self.depths)
 

@@ -65,6 +65,8 @@ class _Entry:
     cache: Cache
     generated: float
     bytes: int
+    """Without its recurrent states."""
+    states: dict[int, int]
 
 
 class PrefixCache:
@@ -79,8 +81,10 @@ class PrefixCache:
 
     @property
     def bytes(self) -> int:
-        """An upper bound: what two entries share is counted twice. Any thread may ask."""
-        return sum(entry.bytes for entry in list(self._entries))
+        """An upper bound: rows that entries share are counted twice, though states are not. Any thread may ask."""
+        entries = list(self._entries)
+        states = {(id(entry.model), number): size for entry in entries for number, size in entry.states.items()}
+        return sum(entry.bytes for entry in entries) + sum(states.values())
 
     def open(self, model: Model, tokens: Sequence[int], running: Iterable[tuple[Sequence[int], Cache]] = ()) -> Cache:
         """A cache of the caller's own that holds as much of the start of `tokens` as is known.
@@ -126,7 +130,8 @@ class PrefixCache:
         with closing(cache):  # the fork leaves tentative rows and spare room behind
             length, text = cache.length, self._text_of(cache).grow_to(tokens)
             fork = cache.fork(length)
-            new = _Entry(model, text, fork, generated, model.cache_bytes(length) - fork.spare_bytes)
+            size = model.cache_bytes(length) - fork.spare_bytes - sum(fork.states.values())
+            new = _Entry(model, text, fork, generated, size, fork.states)
         for shared, entry in self._matches(model, text):
             shared = min(shared, new.cache.length)
             if shared == entry.cache.length == new.cache.resumable(shared):

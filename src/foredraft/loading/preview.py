@@ -46,22 +46,24 @@ def previews() -> Iterator[Preview]:
 
 
 def _preview(model: Installed, native: CpuBackend) -> Preview | None:
-    """None for what else the Hub's cache holds, such as encoders. The files' size stands for the bytes of a pass."""
+    """None for what else the Hub's cache holds, such as encoders."""
     if model.kind == "safetensors" and not _generates_text(model):
         return None
     checkpoint, size = model.open(), model.size
     try:
-        parameters, backend = graph_for(checkpoint.config).parameters, "native"
+        graph = graph_for(checkpoint.config)
+        stored = sum(matrix.outputs * matrix.inputs * (matrix.experts or 1) for matrix in graph.multiplied)
+        parameters, pass_bytes, backend = graph.parameters, size * graph.parameters // stored, "native"
     except Unsupported:
         if checkpoint.gguf_file or not has_transformers():
             raise
-        parameters, backend = size // 2, "transformers"
+        parameters, pass_bytes, backend = size // 2, size, "transformers"
     draft = sibling_of(checkpoint, parameters, chat=checkpoint.has_chat_template)
     if not checkpoint.gguf_file and machine.has_gpu_driver() and has_transformers():
         return Preview(model.name, size, "transformers, if it fits the GPU", draft or "lookup")
-    if draft is None and backend == "native" and copy_pays(checkpoint, size, native):
+    if draft is None and backend == "native" and copy_pays(checkpoint, pass_bytes, native):
         return Preview(model.name, size, backend, "self")
-    draft = draft or stranger_for(size, chat=checkpoint.has_chat_template)
+    draft = draft or stranger_for(pass_bytes, chat=checkpoint.has_chat_template)
     return Preview(model.name, size, backend, _nearest(draft, checkpoint) if draft else "lookup")
 
 

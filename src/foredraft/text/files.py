@@ -7,21 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from foredraft.errors import ModelError, one_line
 
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
 _DEFAULT_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    "Qwen2Tokenizer": _QWEN_TOKENS,
+    "Qwen3_5Tokenizer": _QWEN_TOKENS,
 }
 """The special tokens that each of transformers' classes assumes where the files name none."""
-_USUAL_CLASS = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_USUAL_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3_5_text": "Qwen3_5Tokenizer"}
+_USUAL_CLASS |= dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next"], "Qwen2Tokenizer")
 _USUAL_CLASS |= dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "GemmaTokenizer")
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"}
+_FORCED_CLASS |= dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5Tokenizer")
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _FILE_AS_IT_IS = ("mistral", "ministral", "mixtral", "phi3", "phimoe", "granite", "olmo2", "olmo3", "jamba", "ernie4_5")
 """How the model types begin for which transformers overrules the class that the checkpoint names."""
 
@@ -73,7 +82,7 @@ def _tokenizer_class(model: dict[str, Any], config: dict[str, Any]) -> str:
     model_type = str(model.get("model_type"))
     if model_type.startswith(_FILE_AS_IT_IS):
         return ""
-    declared = None if model_type == "qwen2" else config.get("tokenizer_class") or model.get("tokenizer_class")
+    declared = _FORCED_CLASS.get(model_type) or config.get("tokenizer_class") or model.get("tokenizer_class")
     return str(declared or _USUAL_CLASS.get(model_type)).removesuffix("Fast")
 
 
@@ -123,7 +132,7 @@ def _add_tokens(
         token.special |= token.content in special
     known = {token.content for token in own + tokens}
     tokens += [token for token in named + unnamed if token.content not in known]
-    if kind == "Qwen2Tokenizer":
+    if kind in ("Qwen2Tokenizer", "Qwen3_5Tokenizer"):
         tokens += [AddedToken(token.content, special=True) for token in named + unnamed]
     backend.add_tokens(tokens)
     return backend
@@ -134,6 +143,10 @@ def _follow_spacing(backend: Tokenizer, config: dict[str, Any], kind: str) -> No
     prefix_space = config.get("add_prefix_space")
     if kind == "GPT2Tokenizer" and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         backend.pre_tokenizer.add_prefix_space = bool(prefix_space)
+    if kind == "Qwen3_5Tokenizer":  # a copy that was saved as a Qwen2Tokenizer would split words at combining marks
+        words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+        backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence([words, as_bytes])
     if kind == "LlamaTokenizer":
         scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
         backend.normalizer = None

@@ -58,6 +58,10 @@ class _LeadingCache:
     def spare_bytes(self) -> int:
         return 0
 
+    @property
+    def states(self) -> dict[int, int]:
+        return {}
+
     def mark(self, length: int, *, turn: bool = False) -> None:
         pass  # no shard's cache has a use for marks
 

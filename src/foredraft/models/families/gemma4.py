@@ -22,7 +22,9 @@ _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 def gemma4(config: Config) -> Graph:
     # In this family, transformers takes rope_scaling as another name for the whole of rope_parameters.
     ropes = config.get("rope_scaling") or config.get("rope_parameters") or _ROPES
-    net = Decoder(config.overridden({"rope_parameters": ropes, "rope_scaling": None}), _DEFAULTS)
+    net = Decoder(
+        config.overridden({"rope_parameters": ropes, "rope_scaling": None, "num_local_experts": None}), _DEFAULTS
+    )
     kinds = [*net.layer_types(lambda index: (index + 1) % 6 != 0)[:-1], FULL]
     first_sharing = len(kinds) - config.integer("num_kv_shared_layers", default=0, minimum=0)
     if first_sharing < 1 or set(kinds[:first_sharing]) != set(kinds):
