@@ -53,6 +53,10 @@ def other_keys(architecture):
         "smollm3",
         "gemma 3",
         "gemma 4 edge",
+        "granite 4-h with experts",
+        "qwen3.5 with experts",
+        "lfm2 with experts",
+        "gpt-oss",
     ],
 )
 def test_changed_metadata(tmp_path, case):

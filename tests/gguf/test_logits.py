@@ -35,7 +35,11 @@ def test_float32(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [*zip(WIDE_CASES, ("q5_1", "q4_0", "q8_0", "q4_1", "q5_0"), strict=True), ("llama", "bf16"), ("gpt2", "f16")],
+    [
+        *zip(WIDE_CASES, ("q5_1", "q4_0", "q8_0", "q4_1", "q5_0", "q8_0", "mxfp4"), strict=True),
+        ("llama", "bf16"),
+        ("gpt2", "f16"),
+    ],
 )
 def test_rounded_weights(tmp_path, case, dtype):
     folder = write_case(tmp_path / "model", case)

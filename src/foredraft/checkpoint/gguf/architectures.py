@@ -6,16 +6,16 @@ Where the converter drops a setting, such as Mistral's sliding window, the model
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
-from foredraft.checkpoint.gguf.hyperparameters import Hyperparameters, Json
-from foredraft.checkpoint.gguf.names import LLAMA_NAMES, Naming
+from foredraft.checkpoint.gguf import hybrids
+from foredraft.checkpoint.gguf.hyperparameters import Hyperparameters, Json, Translation
+from foredraft.checkpoint.gguf.names import LLAMA_NAMES, QK_NORMS, Naming, mlp_names, with_experts
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _LLAMA = Naming(interleaves=True)
-_QK_NORMS = {"blk.attn_q_norm": "self_attn.q_norm", "blk.attn_k_norm": "self_attn.k_norm"}
 _POST_NORMS = {"blk.post_attention_norm": "post_attention_layernorm", "blk.post_ffw_norm": "post_feedforward_layernorm"}
-_GEMMA_NAMES = LLAMA_NAMES | _QK_NORMS | _POST_NORMS | {"blk.ffn_norm": "pre_feedforward_layernorm"}
+_GEMMA_NAMES = LLAMA_NAMES | QK_NORMS | _POST_NORMS | {"blk.ffn_norm": "pre_feedforward_layernorm"}
 _GEMMA4_NAMES = _GEMMA_NAMES | {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
@@ -23,8 +23,22 @@ _GEMMA4_NAMES = _GEMMA_NAMES | {
     "blk.inp_gate": "per_layer_input_gate",
     "blk.proj": "per_layer_projection",
     "blk.post_norm": "post_per_layer_input_norm",
-    "blk.layer_output_scale": "layer_scalar$",
+    "blk.pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "blk.post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "blk.post_ffw_norm_2": "post_feedforward_layernorm_2",
 }
+_GEMMA4_TENSORS = {
+    "blk.layer_output_scale.weight": "layer_scalar",
+    "blk.ffn_gate_inp.scale": "router.scale",
+    "blk.ffn_down_exps.scale": "router.per_expert_scale",
+}
+_GPT_OSS = Naming(
+    LLAMA_NAMES
+    | mlp_names("mlp.experts", "_exps")
+    | {"blk.ffn_gate_inp": "mlp.router", "blk.post_attention_norm": "post_attention_layernorm"},
+    {"blk.attn_sinks.weight": "self_attn.sinks"},
+)
+_SOFTMAX_OF_THE_CHOSEN = 3
 _GPT2_NAMES = {
     "token_embd": "transformer.wte",
     "position_embd": "transformer.wpe",
@@ -39,11 +53,14 @@ _GPT2_NAMES = {
 }
 _GEMMA3_27B_LAYERS = 62
 
-Translation: TypeAlias = tuple[Json, Naming]
-
 
 def _llama(file: Hyperparameters) -> Translation:
-    return file.decoder("llama"), _LLAMA
+    if not file.get("expert_count"):
+        return file.decoder("llama"), _LLAMA
+    config = file.decoder("mixtral", inner=file.inputs("ffn_down_exps")) | file.experts()
+    if config["attention_bias"]:
+        raise file.unsupported("Mixtral with biases")
+    return config, with_experts(_LLAMA, "block_sparse_moe.experts", "block_sparse_moe.gate")
 
 
 def _smollm3(file: Hyperparameters) -> Translation:
@@ -58,26 +75,25 @@ def _mistral3(file: Hyperparameters) -> Translation:
     return config, _LLAMA
 
 
-def _granite(file: Hyperparameters) -> Translation:
-    """Granite 4 without Mamba layers or experts is converted to Granite 3's form."""
-    keys = {
-        "embedding_multiplier": "embedding_scale",
-        "residual_multiplier": "residual_scale",
-        "logits_scaling": "logit_scale",
-    }
-    config = file.decoder("granite") | {key: file.number(own, 1.0) for key, own in keys.items()}
-    config["intermediate_size"] = file.rows("blk.0.ffn_up.weight")  # Granite 4's header has the width of an expert
-    if file.get("rope.scaling.finetuned") is False:
-        raise file.unsupported("Granite without rope")
-    return config | {"attention_multiplier": file.number("attention.scale", config["head_dim"] ** -0.5)}, _LLAMA
-
-
 def _qwen2(file: Hyperparameters) -> Translation:
     return file.decoder("qwen2"), Naming()
 
 
 def _qwen3(file: Hyperparameters) -> Translation:
-    return file.decoder("qwen3"), Naming(LLAMA_NAMES | _QK_NORMS)
+    return file.decoder("qwen3"), Naming(LLAMA_NAMES | QK_NORMS)
+
+
+def _qwen3_moe(file: Hyperparameters) -> Translation:
+    config = file.decoder("qwen3_moe", inner=file.inputs("ffn_down_exps")) | file.experts()
+    return config, with_experts(Naming(LLAMA_NAMES | QK_NORMS), "mlp.experts", "mlp.gate")
+
+
+def _gpt_oss(file: Hyperparameters) -> Translation:
+    config = file.decoder("gpt_oss", theta=150_000.0, inner=file.inputs("ffn_down_exps"))
+    rope = {"truncate": False} | config["rope_parameters"]  # as published; earlier converters left it out
+    file.refuse_unless("rope.freq_base_swa", rope["rope_theta"])
+    sliding = _sliding(file, config, period=2, theta=rope["rope_theta"])
+    return config | file.experts(_SOFTMAX_OF_THE_CHOSEN) | sliding | {"rope_parameters": rope}, _GPT_OSS
 
 
 def _phi3(file: Hyperparameters) -> Translation:
@@ -87,7 +103,7 @@ def _phi3(file: Hyperparameters) -> Translation:
 
 
 def _olmo2(file: Hyperparameters) -> Translation:
-    config, naming = file.decoder("olmo2"), Naming(LLAMA_NAMES | _QK_NORMS | _POST_NORMS)
+    config, naming = file.decoder("olmo2"), Naming(LLAMA_NAMES | QK_NORMS | _POST_NORMS)
     if not file.window():
         return config, naming
     theta = config["rope_parameters"]["rope_theta"]
@@ -103,12 +119,15 @@ def _gemma3(file: Hyperparameters) -> Translation:
 
 
 def _gemma4(file: Hyperparameters) -> Translation:
-    config = _gemma(file, "gemma4_text")
+    kv_heads, inner = file.by_layer("attention.head_count_kv"), file.by_layer("feed_forward_length")
+    config, naming = _gemma(file, "gemma4_text", inner[0]), Naming(_GEMMA4_NAMES, _GEMMA4_TENSORS)
+    if file.layers_with("ffn_gate_inp.weight"):
+        config |= file.experts() | {"enable_moe_block": True, "top_k_experts": file.integer("expert_used_count")}
+        naming = with_experts(naming, "experts", "router.proj")
     full = config["rope_parameters"][_FULL]
     if divisors := full.pop("divisors", None):  # a huge one holds its pair still
         full |= {"rope_type": "proportional", "partial_rotary_factor": _share(divisors.count(1), len(divisors))}
     layers = [index for index, kind in enumerate(config["layer_types"]) if kind == _FULL]
-    kv_heads, inner = file.by_layer("attention.head_count_kv"), file.by_layer("feed_forward_length")
     own = {"head_dim": config["head_dim"]}
     return config | {
         "head_dim": file.integer("attention.key_length_swa"),
@@ -119,7 +138,7 @@ def _gemma4(file: Hyperparameters) -> Translation:
         "use_double_wide_mlp": inner[-1] != inner[0],
         "hidden_size_per_layer_input": file.get("embedding_length_per_layer_input"),
         "vocab_size_per_layer_input": config["vocab_size"],
-    }, Naming(_GEMMA4_NAMES)
+    }, naming
 
 
 def _lacks_values(file: Hyperparameters, layer: int) -> bool:
@@ -131,8 +150,8 @@ def _share(part: int, whole: int) -> float:
     return min((part + 0.5) / whole, 1.0)
 
 
-def _gemma(file: Hyperparameters, model_type: str) -> Json:
-    config = file.decoder(model_type, theta=1e6) | {
+def _gemma(file: Hyperparameters, model_type: str, inner: int | None = None) -> Json:
+    config = file.decoder(model_type, theta=1e6, inner=inner) | {
         "final_logit_softcapping": file.get("final_logit_softcapping") or None
     }
     return config | _sliding(file, config, period=6, theta=1e4)
@@ -165,13 +184,22 @@ def _gpt2(file: Hyperparameters) -> Translation:
 ARCHITECTURES: Mapping[str, Callable[[Hyperparameters], Translation]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
-    "granite": _granite,
+    "granite": hybrids.granite,
+    "granitehybrid": hybrids.granite,
+    "granitemoe": hybrids.granite,
+    "lfm2": hybrids.lfm2,
+    "lfm2moe": hybrids.lfm2_moe,
     "llama": _llama,
     "mistral3": _mistral3,
     "olmo2": _olmo2,
     "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen35": hybrids.qwen3_5,
+    "qwen35moe": hybrids.qwen3_5_moe,
+    "qwen3moe": _qwen3_moe,
+    "qwen3next": hybrids.qwen3_next,
     "smollm3": _smollm3,
 }

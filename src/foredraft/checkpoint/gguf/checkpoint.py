@@ -45,8 +45,9 @@ class GgufCheckpoint(Checkpoint):
         self._header = in_usual_form(read_parts(path, name))
         metadata = Config(self._header.metadata, name, _HEADER)
         architecture = _architecture(metadata)
-        config, naming = ARCHITECTURES[architecture](Hyperparameters(self._header, metadata, architecture))
-        self._views = views_of(self._header, naming, config.get("head_dim", 0), name)
+        file = Hyperparameters(self._header, metadata, architecture)
+        config, naming = ARCHITECTURES[architecture](file)
+        self._views = views_of(self._header, naming, config.get("head_dim", 0), file.drafting_layers(), name)
         self._vocabulary = Vocabulary(metadata)
         self.has_chat_template = bool(metadata.get("tokenizer.chat_template"))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from foredraft.checkpoint.dtypes import SUPPORTED
 from foredraft.checkpoint.gguf.header import Header, Tensor, damaged, unknown_type
@@ -25,54 +26,93 @@ LLAMA_NAMES = {
     "blk.ffn_up": "mlp.up_proj",
     "blk.ffn_down": "mlp.down_proj",
 }
+QK_NORMS = {"blk.attn_q_norm": "self_attn.q_norm", "blk.attn_k_norm": "self_attn.k_norm"}
 
-_NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)\.(weight|bias)", re.ASCII)
+_LAYER = re.compile(r"blk\.(\d{1,6})\.", re.ASCII)
+_NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?([\w.]+?)(\.\w+|)", re.ASCII)
+_VECTORS = ("ssm_a", "ssm_d", "ssm_norm")
+"""Mamba's are stored as matrices."""
 _NOT_WEIGHTS = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight|(v|a|mm)\..*", re.DOTALL)
 """Rope's tables, which go into the config, and the parts for images and sound that Ollama keeps in the same file."""
 
 
 @dataclass(frozen=True)
 class Naming:
-    """One architecture's module names, by GGUF's without the layer number. A name with a dollar has no `.weight`."""
+    """One architecture's names, by GGUF's without the layer number."""
 
     modules: Mapping[str, str] = field(default_factory=lambda: LLAMA_NAMES)
+    """Each has a `.weight`, and perhaps a `.bias`."""
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    """The others, by their whole names."""
     layer: str = "model.layers"
     interleaves: bool = False
     """Whether the converter reorders the rows of queries and keys."""
     norms_plus: float = 0.0
-    """What undoes the constant that it folds into the norms."""
+    """What undoes the constant that it folds into the norms, other than a recurrent layer's own."""
+    gated_queries: bool = False
+    """Whether each query comes with a gate of the same size."""
+
+    def find(self, layer: str | None, module: str, suffix: str) -> str | None:
+        key = f"blk.{module}" if layer else module
+        name = self.tensors.get(key + suffix)
+        if name is None and key in self.modules and suffix in (".weight", ".bias"):
+            name = self.modules[key] + suffix
+        return f"{self.layer}.{layer}.{name}" if name and layer else name
 
 
-def views_of(header: Header, naming: Naming, head_dim: int, model_name: str) -> dict[str, View]:
-    """A tensor that has no place may well change the logits, so it is an error."""
+def mlp_names(module: str, ending: str = "") -> dict[str, str]:
+    return {f"blk.ffn_{part}{ending}": f"{module}.{part}_proj" for part in ("gate", "up", "down")}
+
+
+def with_experts(naming: Naming, experts: str, router: str) -> Naming:
+    return replace(
+        naming,
+        modules={**naming.modules, **mlp_names(experts, "_exps"), "blk.ffn_gate_inp": router},
+        tensors={**naming.tensors, "blk.ffn_gate_up_exps.weight": f"{experts}.gate_up_proj"},
+    )
+
+
+def views_of(header: Header, naming: Naming, head_dim: int, skipped: range, model_name: str) -> dict[str, View]:
+    """A tensor that has no place may well change the logits, so it is an error, unless its layer is `skipped`."""
     views = {}
-    for name, tensor in header.tensors.items():
-        if _NOT_WEIGHTS.fullmatch(name):
+    for name, stored in header.tensors.items():
+        if _NOT_WEIGHTS.fullmatch(name) or ((within := _LAYER.match(name)) and int(within[1]) in skipped):
             continue
-        if tensor.dtype not in SUPPORTED:
-            raise unknown_type(model_name, name, tensor.dtype.upper())
+        if stored.dtype not in SUPPORTED:
+            raise unknown_type(model_name, name, stored.dtype.upper())
         match = _NAME.fullmatch(name)
-        layer, module, part = match.groups() if match else (None, "", "")
-        for piece, outputs in _pieces(header, naming, layer, module, tensor):
-            if (known := naming.modules.get(f"blk.{piece}" if layer else piece)) is None:
+        layer, module, suffix = match.groups() if match else (None, "", "")
+        tensor = _reshaped(module, stored)
+        for piece, outputs in _pieces(header, naming, layer, module, tensor.shape[0]):
+            if (known := naming.find(layer, piece, suffix)) is None:
                 raise ModelError(f"{model_name} has a tensor that is not supported, {name!r:.80}; use another file")
             interleaved = head_dim if naming.interleaves and piece in ("attn_q", "attn_k") else 0
             if interleaved and (len(outputs) % interleaved or interleaved % 2):
                 raise damaged(model_name, f"is corrupt: {name} is not made of whole heads")
-            full = f"{naming.layer}.{layer}.{known}" if layer else known
-            plus = naming.norms_plus if piece.endswith("norm") else 0.0
-            views[full[:-1] if full.endswith("$") else f"{full}.{part}"] = View(tensor, outputs, interleaved, plus)
+            plus = naming.norms_plus if piece.endswith("norm") and piece != "ssm_norm" else 0.0
+            views[known] = View(tensor, outputs, interleaved, plus, is_rate=piece == "ssm_a")
     return views
 
 
-def _pieces(
-    header: Header, naming: Naming, layer: str | None, module: str, tensor: Tensor
-) -> Iterator[tuple[str, range]]:
-    """The converter can fuse queries, keys and values that transformers keeps apart."""
-    rows, output = tensor.shape[0], header.tensors.get(f"blk.{layer}.attn_output.weight")
-    if module != "attn_qkv" or "blk.attn_qkv" in naming.modules or not output or output.shape[-1] >= rows - 1:
-        yield module, range(rows)
-        return
-    queries = output.shape[-1]
-    middle = (queries + rows) // 2
-    yield from (("attn_q", range(queries)), ("attn_k", range(queries, middle)), ("attn_v", range(middle, rows)))
+def _reshaped(module: str, tensor: Tensor) -> Tensor:
+    if module in _VECTORS:
+        return replace(tensor, shape=(math.prod(tensor.shape),), row_bytes=tensor.end - tensor.offset)
+    if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
+        return replace(tensor, shape=(1, *tensor.shape))
+    return tensor
+
+
+def _pieces(header: Header, naming: Naming, layer: str | None, module: str, rows: int) -> Iterator[tuple[str, range]]:
+    """The converter can fuse projections that transformers keeps apart. `ssm_qkv` is a recurrent layer's `attn_qkv`."""
+    attention, recurrent = (header.tensors.get(f"blk.{layer}.{name}.weight") for name in ("attn_output", "ssm_out"))
+    queries = attention.shape[-1] * (2 if naming.gated_queries else 1) if attention else rows
+    ends = {module: rows}
+    if module == "attn_qkv" and recurrent:
+        ends = {"ssm_qkv": rows}
+    elif module == "attn_qkv" and "blk.attn_qkv" not in naming.modules and queries < rows - 1:
+        ends = {"attn_q": queries, "attn_k": (queries + rows) // 2, "attn_v": rows}
+    elif module == "attn_qkv_gate" and recurrent and recurrent.shape[-1] < rows:
+        ends = {"ssm_qkv": rows - recurrent.shape[-1], "attn_gate": rows}
+    elif module == "ssm_beta_alpha":
+        ends = {"ssm_beta": rows // 2, "ssm_alpha": rows}
+    return zip(ends, map(range, [0, *ends.values()], ends.values()), strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, TypeAlias
 
 from foredraft.checkpoint.gguf.header import Header
@@ -34,12 +35,24 @@ _MISTRAL3_KEYS = {
     "mistral3.rope.scaling.mscale_all_dim": "mistral3.rope.scaling.yarn_log_multiplier",
     "mistral3.rope.scaling_beta": "mistral3.attention.temperature_scale",
 }
+_TENSOR_ENDINGS = {
+    "gemma4": {".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"},
+    "gptoss": {
+        ".attn_out.weight": ".attn_output.weight",
+        ".attn_out.bias": ".attn_output.bias",
+        ".attn_sinks": ".attn_sinks.weight",
+        ".ffn_norm.weight": ".post_attention_norm.weight",
+    },
+    **{name: {"output_norm.weight": "token_embd_norm.weight"} for name in ("lfm2", "lfm2moe")},
+    **{name: {".ssm_dt": ".ssm_dt.bias"} for name in ("qwen35", "qwen35moe", "qwen3next")},
+}
+_LAYER = re.compile(r"(blk\.\d+|)(.*)", re.DOTALL)
 
 
 def in_usual_form(header: Header) -> Header:
     """Any other file stays as it is."""
-    metadata = header.metadata
-    match metadata.get("general.architecture"):
+    metadata, architecture = header.metadata, str(header.metadata.get("general.architecture"))
+    match architecture:
         case "gemma3" if _has_vision(header) or _GEMMA3_EPSILON not in metadata or metadata.keys() & _GEMMA3_SIGNS:
             metadata = _gemma3(header)
         case "gemma4" if metadata.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in metadata:
@@ -50,10 +63,33 @@ def in_usual_form(header: Header) -> Header:
             renamed = {usual: metadata[own] for own, usual in _MISTRAL3_KEYS.items() if own in metadata}
             metadata = _with_pre_tokenizer(renamed | metadata, "tekken")
         case "olmo3":
-            metadata = {key.replace("olmo3.", "olmo2.", 1): value for key, value in metadata.items()}
-            metadata["general.architecture"] = "olmo2"
-    tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith("model.vision_tower.")}
+            metadata = _renamed(metadata, "olmo3", "olmo2")
+        case "gptoss":
+            metadata = {"gpt-oss.rope.scaling.type": "yarn"} | _renamed(metadata, "gptoss", "gpt-oss")
+            metadata[_PRE_TOKENIZER] = "gpt-4o"
+        case "lfm2" | "lfm2moe" if "output_norm.weight" in header.tensors:
+            metadata = _with_pre_tokenizer(metadata, "lfm2")
+        case "qwen35" | "qwen35moe" if _drafts_outside_its_layers(header, architecture):
+            metadata = metadata | {f"{architecture}.nextn_predict_layers": 0}
+    endings = _TENSOR_ENDINGS.get(architecture, {})
+    tensors = {
+        _LAYER.sub(lambda match: match[1] + endings.get(match[2], match[2]), name): tensor
+        for name, tensor in header.tensors.items()
+        if not name.startswith(("model.vision_tower.", "mtp."))
+    }
     return Header(metadata, tensors)
+
+
+def _renamed(metadata: Metadata, own: str, usual: str) -> Metadata:
+    keys = {key.replace(f"{own}.", f"{usual}.", 1): value for key, value in metadata.items()}
+    return keys | {"general.architecture": usual}
+
+
+def _drafts_outside_its_layers(header: Header, architecture: str) -> bool:
+    """Whether the layers that predict further tokens are under `mtp.`, and are not counted with the others."""
+    count = header.metadata.get(f"{architecture}.block_count")
+    has_last = isinstance(count, int) and f"blk.{count - 1}.attn_norm.weight" in header.tensors
+    return has_last and any(name.startswith("mtp.") for name in header.tensors)
 
 
 def _gemma3(header: Header) -> Metadata:

@@ -27,6 +27,8 @@ class View:
     interleaved: int = 0
     """The size of a head, if the two halves of each were interleaved so that rope turns neighbouring rows."""
     plus: float = 0.0
+    is_rate: bool = False
+    """Whether the file has -exp(x) for x."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,14 +70,20 @@ class GgufWeights(Weights):
     def read(self, name: str) -> NDArray[np.float32]:
         view = self._view(name)
         values = read_floats(self._reader, view.tensor).take(view.stored_order(0, len(view.outputs)), axis=0)
+        if view.is_rate:
+            with np.errstate(all="ignore"):  # a NaN is reported once it reaches the logits
+                return np.log(-values)
         return values + np.float32(view.plus) if view.plus else values
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         view = self._view(name)
+        stored_as = STORED_AS.get(view.tensor.dtype, np.uint8)
+        if len(view.shape) > 2:  # rows are counted through a whole stack of experts
+            return self._reader.rows(view.tensor, start, min(stop, math.prod(view.shape[:-1]))).view(stored_as)
         order = view.stored_order(start, min(stop, len(view.outputs)))
         first = int(order.min())
         rows = self._reader.rows(view.tensor, first, int(order.max()) + 1)
-        return (rows[order - first] if view.interleaved else rows).view(STORED_AS.get(view.tensor.dtype, np.uint8))
+        return (rows[order - first] if view.interleaved else rows).view(stored_as)
 
     def _view(self, name: str) -> View:
         if name not in self._views:
