@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -21,12 +22,17 @@ PREFILL_ROWS = 120
 DRAFT_STEPS = 4
 
 
-def score(model: Model, cache: Cache, tokens: list[int], *, every_row: bool = True) -> np.ndarray:
-    """One pass that leaves the cache as it was."""
+def score(model: Model, cache: Cache, tokens: list[int], *, keep: bool = False) -> np.ndarray:
+    """One pass. Unless it is to `keep` the rows, it leaves the cache as it was."""
     rows = range(len(tokens))
-    (logits,) = model.forward([Feed(cache, (), tokens, [row - 1 for row in rows], rows if every_row else rows[-1:])])
-    cache.commit(())
+    (logits,) = model.forward([Feed(cache, (), tokens, [row - 1 for row in rows], rows)])
+    cache.commit(rows if keep else ())
     return logits
+
+
+def prefill(model: Model, cache: Cache, tokens: list[int]) -> None:
+    with closing(cache.fork(cache.length)) as fork:
+        model.forward([Feed(fork, tokens, want=[len(tokens) - 1])])
 
 
 def draft_steps(model: Model, cache: Cache, tokens: list[int]) -> None:
@@ -59,11 +65,15 @@ def measure(flags: argparse.Namespace) -> None:
     threads = backend.runtime.threads
     pool, shares = ThreadPoolExecutor(threads), np.array_split(np.ones(target.weight_bytes // 4, np.uint32), threads)
 
+    def scoring(rows: int) -> Callable[[], object]:
+        # A recurrent state takes kept rows in during its cache's next pass, so each case has a cache of its own.
+        return partial(score, target, cache.fork(cache.length), tokens[:rows], keep=flags.commit)
+
     cases: dict[str, tuple[Callable[[], object], int]] = {
         "reading the weights": (lambda: list(pool.map(np.max, shares)), 1),
-        **{f"scoring {n}": (partial(score, target, cache, tokens[:n]), 1) for n in [1, *flags.rows]},
+        **{f"scoring {n}": (scoring(n), 1) for n in [1, *flags.rows]},
         "a draft step": (partial(draft_steps, *prompted(draft, flags.draft, flags.context)), DRAFT_STEPS),
-        "prefill, a token": (partial(score, target, cache, tokens, every_row=False), PREFILL_ROWS),
+        "prefill, a token": (partial(prefill, target, cache, tokens), PREFILL_ROWS),
     }
     # The cases take turns, so that drift hits them alike, and in a changing order, as each warms the next one's way.
     shuffler = random.Random(0)
@@ -84,6 +94,7 @@ def main() -> None:
     parser.add_argument("--draft", default=DRAFT, help="for the model's own copy, its name again")
     parser.add_argument("--draft-weights", default="int8")
     parser.add_argument("--float32", action="store_true", help="as with dtype float32")
+    parser.add_argument("--commit", action="store_true", help="keep the rows that are scored, as if all were accepted")
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--rows", type=int, nargs="+", default=[3, 5, 8, 12, 20])
     parser.add_argument("--repeats", type=int, default=11, help="at least 2")

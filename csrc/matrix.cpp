@@ -70,7 +70,7 @@ void Matrix::fill(Index first_output, Index count, Format source_format, const s
   const Index row_bytes = view_.inputs / block.values * block.bytes;
   require(view_.inputs % block.values == 0 && size == count * row_bytes, "the rows are not as wide as the matrix");
   require(importance.empty() || Index(importance.size()) == view_.inputs, "wrong size of importance");
-  std::vector<float> padded(view_.groups * kGroup, 1);
+  std::vector<float> padded(view_.inputs + kGroup, 1);
   std::copy(importance.begin(), importance.end(), padded.begin());
 
   const std::lock_guard lock(runtime_->busy);

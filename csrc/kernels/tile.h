@@ -24,7 +24,8 @@ struct Tile {
 };
 
 FOREDRAFT_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kStreaming.locality);
+  constexpr int kLocality = kStreaming.locality;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
 template <class F, int Rows>
