@@ -52,15 +52,16 @@ class LlamaCpp:
     the first saves its slot, and the others restore that, which the server then cuts back to the prompt.
     """
 
-    def __init__(self, flags: argparse.Namespace, folder: Path) -> None:
-        self._flags, self._folder = flags, folder
+    def __init__(self, flags: argparse.Namespace, folder: Path, max_tokens: int) -> None:
+        self._flags, self._folder, self._max_tokens = flags, folder, max_tokens
         self._first_token_seconds: dict[str, float] = {}
 
     def reply(self, setting: Sequence[object], request: Request) -> Reply:
         name = fingerprint([request.prompt, "--flash-attn" in setting, "--spec-draft-model" in setting])
         is_saved = name in self._first_token_seconds
         body = asdict(request) | LLAMA_SAMPLERS | {"cache_prompt": is_saved, "return_tokens": True}
-        with llama_server(self._flags, [request], *setting, "--slot-save-path", self._folder) as port:
+        whole = replace(request, max_tokens=self._max_tokens)  # the slot that is restored may hold a whole reply
+        with llama_server(self._flags, [whole], *setting, "--slot-save-path", self._folder) as port:
             if is_saved:
                 ask(port, "/slots/0?action=restore", {"filename": name})
             reply = json.loads(ask(port, "/completion", body))
@@ -134,7 +135,7 @@ def main() -> None:
         for workload in requests:
             with tempfile.TemporaryDirectory() as folder:
                 contenders = {name: partial(our_reply, session) for name, session in sessions.items()}
-                peer = LlamaCpp(flags, Path(folder))
+                peer = LlamaCpp(flags, Path(folder), requests[workload][0].max_tokens)
                 for name, setting in llama_settings(workload, flags).items():
                     contenders[f"{_PEER}, {name}"] = partial(peer.reply, setting)
                 replies = race(workload, requests[workload], contenders)

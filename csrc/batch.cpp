@@ -69,13 +69,13 @@ void Batch::add_sequence(const BatchArrays& arrays, Index sequence, const KvPage
   for (Index node = 0; node < tree; node++)
     require(parents[node] >= -1 && parents[node] < node, "a parent must come before its child");
 
-  Index lowest = end;
+  Index lowest = length;  // a tentative row may look back as far as the first of its tree does
   for (Index slot = end - new_rows; slot < end; slot++) {
     std::vector<Index>& branch = branches_.emplace_back();
     for (Index node = slot - length; node >= 0; node = parents[node]) branch.push_back(length + node);
     std::reverse(branch.begin(), branch.end());
     const Index chain = std::min(slot + 1, length), depth = branch.size();
-    places.push_back({table, chain, branch.data(), depth, slot, chain + depth - 1});
+    places.push_back({table, chain, branch.data(), depth, slot, chain + depth - 1, end});
     lowest = std::min(lowest, places.back().position);
   }
   for (Index group = 0; new_rows && group < pages.groups(); group++) {

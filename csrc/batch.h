@@ -10,7 +10,7 @@ namespace foredraft {
 // The arrays of a Batch in backends/executor.py, which describes them. Nothing about them has been checked.
 struct BatchArrays {
   std::vector<Index> tokens, want, row_starts, lengths, parents, parent_starts, page_tables, page_starts;
-  std::vector<Index> steps = {}, step_starts = {};
+  std::vector<Index> steps = {}, step_starts = {}, shortlist = {};
 };
 
 // Where a recurrent state is: in a page, or else at a level of scratch memory. Level -1 is the state before any row.

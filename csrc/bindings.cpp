@@ -47,6 +47,12 @@ NB_MODULE(_kernels, module) {
       .value("mxfp4", Format::kMxfp4)
       .value("coded", Format::kCoded);
 
+  nb::enum_<Sight>(module, "Sight")
+      .value("causal", Sight::kCausal)
+      .value("earlier", Sight::kEarlier)
+      .value("text", Sight::kText)
+      .value("block", Sight::kBlock);
+
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
@@ -113,9 +119,11 @@ NB_MODULE(_kernels, module) {
       .def("embed", &Program::embed)
       .def("normalize", &Program::normalize)
       .def("linear", &Program::linear)
-      .def("rotate", &Program::rotate)
+      .def("rotate", &Program::rotate, "source"_a, "out"_a, "head_dim"_a, "frequencies"_a, "scale"_a,
+           "at_root"_a = false)
       .def("store_kv", &Program::store_kv)
-      .def("attend", &Program::attend, "queries"_a, "out"_a, "state"_a, "scale"_a, "sinks"_a = Floats())
+      .def("attend", &Program::attend, "queries"_a, "out"_a, "state"_a, "scale"_a, "sinks"_a = Floats(),
+           "sight"_a = Sight::kCausal, "start"_a = 0)
       .def("mix_experts", &Program::mix_experts)
       .def("convolve", &Program::convolve)
       .def("recur", &Program::recur, "queries"_a, "keys"_a, "values"_a, "times"_a, "strengths"_a.none(), "out"_a,
@@ -137,7 +145,7 @@ NB_MODULE(_kernels, module) {
             const BatchArrays arrays{array("tokens"),      array("want"),        array("row_starts"),
                                      array("lengths"),     array("parents"),     array("parent_starts"),
                                      array("page_tables"), array("page_starts"), array("steps"),
-                                     array("step_starts")};
+                                     array("step_starts"), array("shortlist")};
             const nb::gil_scoped_release released;
             program.run(arrays, logits.data(), logits.size());
           },

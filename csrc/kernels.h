@@ -71,6 +71,7 @@ struct RowPlace {
   const Index* branch;
   Index branch_size;
   Index slot, position;
+  Index end;  // of its sequence's slots
 };
 
 // A few queries of one sequence against one KV head. Query i is head (first + i) % heads of row (first + i) / heads.
@@ -85,6 +86,7 @@ struct AttentionJob {
   Index out_stride;
   Index heads, first, count;
   Index window;  // 0 for none
+  Index start;   // the first position that has keys
   float scale;
   const float* sinks;  // for each of the `heads`, a score that takes weight and has no value; may be null
   float* scratch;      // count * (2 * groups + pages) * kGroup values

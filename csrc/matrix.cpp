@@ -104,6 +104,22 @@ void Matrix::multiply(const float* in, Index in_stride, Index rows, const float*
   });
 }
 
+void Matrix::multiply_some(const float* in, Index in_stride, Index rows, std::span<const Index> runs,
+                           float* out) const {
+  for (size_t i = 0; i < runs.size(); i++)
+    require(runs[i] > (i ? runs[i - 1] : -1) && runs[i] <= (view_.outputs - 1) / kGroup,
+            "the runs must rise and lie within the matrix");
+  if (rows == 0) return;
+  const LinearJob job = prepare(in, in_stride, rows, out, view_.outputs);
+  const Index panels = kGroup / runtime_->kernels.panel_width;
+  runtime_->pool.run_ranges(runs.size(), kTaskBytes / (panels * view_.panel_bytes),
+                            [&](Index first, Index last, Index thread) {
+                              for (Index run : runs.subspan(first, last - first))
+                                runtime_->kernels.linear(job, run * panels, std::min((run + 1) * panels, panels_),
+                                                         runtime_->scratch[thread].floats());
+                            });
+}
+
 void Matrix::rescore(const float* in, float* out) const {
   std::vector<float> peaks(panels_);
   runtime_->kernels.panel_peaks(out, view_.outputs, peaks.data());

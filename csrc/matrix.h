@@ -33,6 +33,9 @@ class Matrix {
   // out = in x weights + bias. The caller holds the runtime.
   void multiply(const float* in, Index in_stride, Index rows, const float* bias, float* out, Index out_stride) const;
 
+  // As `multiply`, but only for these runs of kGroup outputs, which must rise. A row of `out` has room for all outputs.
+  void multiply_some(const float* in, Index in_stride, Index rows, std::span<const Index> runs, float* out) const;
+
   // `out` holds an estimate of one row x weights. Replaces it with the true product around its largest values.
   void rescore(const float* in, float* out) const;
 

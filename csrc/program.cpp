@@ -11,6 +11,15 @@ namespace {
 
 const float* data_or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
 
+// The place of an ordinary row that would see the same slots.
+RowPlace as_causal(RowPlace row, Sight sight) {
+  if (sight == Sight::kEarlier) --(row.branch_size ? row.branch_size : row.chain);
+  if (sight == Sight::kText || sight == Sight::kBlock) row.branch_size = 0;
+  if (sight == Sight::kBlock) row.chain = row.end, row.slot = row.end - 1;
+  row.position = row.chain + row.branch_size - 1;
+  return row;
+}
+
 }  // namespace
 
 Program::Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvPages> pages)
@@ -91,14 +100,16 @@ void Program::linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, s
   });
 }
 
-void Program::rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale) {
+void Program::rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale,
+                     bool at_root) {
   check(in, out.width), check(out, in.width);
   const Index half = frequencies.size();
   require(half >= 1 && 2 * half <= head_dim && in.width % head_dim == 0 && !head_, "wrong number of frequencies");
   const auto same = std::find_if(rotations_.begin(), rotations_.end(), [&](const Rotation& rotation) {
-    return rotation.frequencies == frequencies && rotation.scale == scale;
+    return rotation.frequencies == frequencies && rotation.scale == scale && rotation.at_root == at_root;
   });
-  Rotation* rotation = same != rotations_.end() ? &*same : &rotations_.emplace_back(Rotation{frequencies, scale, {}});
+  Rotation* rotation =
+      same != rotations_.end() ? &*same : &rotations_.emplace_back(Rotation{frequencies, scale, at_root, {}});
   append([=, this](Batch& batch) {
     if (rotation->table.empty()) tabulate(*rotation, batch);
     for_rows(batch, in.width, [&](Index row) {
@@ -117,7 +128,8 @@ void Program::tabulate(Rotation& rotation, const Batch& batch) {
   rotation.table.resize(batch.rows() * 2 * half);
   for (Index row = 0; row < batch.rows(); row++)
     for (Index i = 0; i < half; i++) {
-      const float angle = float(batch.places[row].position) * rotation.frequencies[i];
+      const RowPlace& place = batch.places[row];
+      const float angle = float(rotation.at_root ? place.chain : place.position) * rotation.frequencies[i];
       rotation.table[2 * row * half + i] = std::cos(angle) * rotation.scale;
       rotation.table[(2 * row + 1) * half + i] = std::sin(angle) * rotation.scale;
     }
@@ -146,20 +158,28 @@ void Program::store_kv(Columns keys, Columns values, Index index) {
   });
 }
 
-void Program::attend(Columns queries, Columns out, Index index, float scale, std::vector<float> sinks) {
+void Program::attend(Columns queries, Columns out, Index index, float scale, std::vector<float> sinks, Sight sight,
+                     Index start) {
   const KvPages::State state = pages_->state(index);
   check(queries, out.width), check(out, queries.width);
   require(queries.width % (state.shape.heads * state.shape.head_dim) == 0,
           "the heads do not divide among the KV heads");
   require(sinks.empty() || Index(sinks.size()) == queries.width / state.shape.head_dim, "each head needs a sink");
-  append([=, this](Batch& batch) { run_attention(batch, queries, out, state, scale, data_or_null(sinks)); });
+  require((start == 0 || start == 1) && (sight == Sight::kCausal || pages_->window(state.group) != 1),
+          "no row could see anything");
+  append(
+      [=, this](Batch& batch) { run_attention(batch, queries, out, state, scale, data_or_null(sinks), sight, start); });
 }
 
 // A task takes the heads that share a KV head, over several rows, so that it reads each page once for all of them.
 void Program::run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale,
-                            const float* sinks) {
+                            const float* sinks, Sight sight, Index start) {
   const KvShape& shape = state.shape;
-  const Index heads = queries.width / (shape.heads * shape.head_dim), window = pages_->window(state.group);
+  const Index heads = queries.width / (shape.heads * shape.head_dim);
+  Index window = pages_->window(state.group);
+  window -= window && (sight == Sight::kEarlier || sight == Sight::kText);  // the row itself counted
+  std::vector<RowPlace> places = batch.places;
+  for (RowPlace& place : places) place = as_causal(place, sight);
   struct QueryTile {
     Index row, first, count;
   };
@@ -167,7 +187,7 @@ void Program::run_attention(const Batch& batch, Columns queries, Columns out, co
   Index pages = 0;
   for (Index begin = 0, end = 0; begin < batch.rows(); begin = end) {
     for (; end < batch.rows() && batch.places[end].table == batch.places[begin].table; end++)
-      pages = std::max(pages, batch.places[end].slot / kGroup + 1);
+      pages = std::max(pages, places[end].slot / kGroup + 1);
     const Index total = (end - begin) * heads, count = (total + kernels_.attention_tile - 1) / kernels_.attention_tile;
     for (Index i = 0; i < count; i++)
       tiles.push_back({begin, total * i / count, total * (i + 1) / count - total * i / count});
@@ -178,8 +198,8 @@ void Program::run_attention(const Batch& batch, Columns queries, Columns out, co
     const Index head = task / tiles.size(), column = head * heads * shape.head_dim;
     const QueryTile& tile = tiles[task % tiles.size()];
     kernels_.attend({shape, batch.page_table(tile.row, state.group), state.offset + head * shape.block_bytes,
-                     &batch.places[tile.row], at(queries, tile.row) + column, stride(queries),
-                     at(out, tile.row) + column, stride(out), heads, tile.first, tile.count, window, scale,
+                     &places[tile.row], at(queries, tile.row) + column, stride(queries), at(out, tile.row) + column,
+                     stride(out), heads, tile.first, tile.count, window, start, scale,
                      sinks ? sinks + head * heads : nullptr, runtime_->scratch[thread].floats()});
   });
 }
@@ -289,6 +309,10 @@ void Program::run(const BatchArrays& arrays, float* logits, Index size) {
   for (Buffer& buffer : buffers_) buffer.memory.reserve(batch.rows() * buffer.width * sizeof(float));
   forget_rotations();
   for (const Call& call : calls_) call(batch);
+  if (!arrays.shortlist.empty()) {
+    require(cap_ == 0, "capped logits take no shortlist");
+    return head_->multiply_some(at(head_input_, 0), stride(head_input_), batch.rows(), arrays.shortlist, logits);
+  }
   const Matrix& head = coarse_head_ ? *coarse_head_ : *head_;
   head.multiply(at(head_input_, 0), stride(head_input_), batch.rows(), nullptr, logits, vocabulary);
   for (Index row = 0; coarse_head_ && row < batch.rows(); row++)

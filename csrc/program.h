@@ -18,6 +18,9 @@ struct Columns {
   Index buffer, offset, width;
 };
 
+// Which rows a row attends to. models/graph.py describes each.
+enum class Sight { kCausal, kEarlier, kText, kBlock };
+
 // A forward pass, as a list of kernel calls over buffers that have one row per token. Python appends the calls once;
 // each is checked then, so that running needs to check only the batch.
 class Program {
@@ -34,9 +37,13 @@ class Program {
                  float epsilon);
   void linear(Columns in, Columns out, std::shared_ptr<Matrix> weights, std::vector<float> bias);
   // Rotates the first 2 * frequencies.size() columns of each head by the row's position, and scales them.
-  void rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale);
+  // With `at_root`, a tentative row takes the position of its tree's first.
+  void rotate(Columns in, Columns out, Index head_dim, std::vector<float> frequencies, float scale,
+              bool at_root = false);
   void store_kv(Columns keys, Columns values, Index state);
-  void attend(Columns queries, Columns out, Index state, float scale, std::vector<float> sinks = {});
+  // No row sees a position before `start`, which is 0 or 1. One that sees nothing gets zeros.
+  void attend(Columns queries, Columns out, Index state, float scale, std::vector<float> sinks = {},
+              Sight sight = Sight::kCausal, Index start = 0);
   void mix_experts(Columns in, Columns scores, Columns out, std::shared_ptr<Experts> experts);
   // Their states are at `place`, which KvPages::add_recurrent gave.
   void convolve(Columns in, Columns out, Convolution convolution, RecurrentPlace place);
@@ -55,7 +62,7 @@ class Program {
   // For drafts: a cheaper copy of the head scores every token, and the head itself only the likeliest.
   void set_coarse_head(std::shared_ptr<Matrix> weights);
 
-  // Writes the wanted rows' logits, which must be `size` values in all.
+  // Writes the wanted rows' logits, which must be `size` values in all. With a shortlist, it writes only those.
   void run(const BatchArrays& arrays, float* logits, Index size);
 
  private:
@@ -69,6 +76,7 @@ class Program {
   struct Rotation {
     std::vector<float> frequencies;
     float scale;
+    bool at_root;
     std::vector<float> table;  // empty until this pass needs it
   };
 
@@ -87,7 +95,7 @@ class Program {
   template <class Work>
   void for_rows(const Batch& batch, Index width, const Work& work);
   void run_attention(const Batch& batch, Columns queries, Columns out, const KvPages::State& state, float scale,
-                     const float* sinks);
+                     const float* sinks, Sight sight, Index start);
   void tabulate(Rotation& rotation, const Batch& batch);
   void forget_rotations();
 

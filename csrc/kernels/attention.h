@@ -95,7 +95,7 @@ class Attention {
     return index / job_.heads * row_stride + index % job_.heads * job_.shape.head_dim;
   }
   Index first_visible(const RowPlace& row) const {
-    return job_.window ? max(row.position + 1 - job_.window, Index{0}) : 0;
+    return job_.window ? max(row.position + 1 - job_.window, job_.start) : job_.start;
   }
   const std::byte* block(Index page) const { return job_.pages[page] + job_.block_offset; }
   // Laid out [page][query][slot], which is how the second product reads its inputs.
@@ -185,8 +185,10 @@ class Attention {
 
   void write(Index query, float total) {
     float* out = job_.out + offset(query, job_.out_stride);
+    const bool sees_any = place(query).position >= job_.start;
     for (Index dim = 0; dim < job_.shape.head_dim; dim += kLanes)
-      store_some(out + dim, load<Floats>(sums_ + query * at_.dims + dim) / total, job_.shape.head_dim - dim);
+      store_some(out + dim, sees_any ? load<Floats>(sums_ + query * at_.dims + dim) / total : Floats{},
+                 job_.shape.head_dim - dim);
   }
 
   const AttentionJob& job_;

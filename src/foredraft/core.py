@@ -12,6 +12,8 @@ Array: TypeAlias = Any
 ROOT = -1
 """The parent of a tentative token that directly follows the committed ones."""
 
+SHORTLIST_RUN = 32
+
 
 class Cache(Protocol):
     """One sequence's attention state: committed rows, then a tree of tentative rows numbered in the order fed."""
@@ -60,6 +62,8 @@ class Feed:
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
     want: Sequence[int] = ()
+    shortlist: Sequence[int] = ()
+    """For a draft head: the runs of SHORTLIST_RUN tokens to score, rising. Other tokens get minus infinity."""
 
     @property
     def rows(self) -> int:

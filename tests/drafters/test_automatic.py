@@ -88,7 +88,7 @@ def test_no_copy_is_made_without_the_memory_for_it(load, caplog, monkeypatch):
     monkeypatch.setattr(CpuBackend, "memory_needed", lambda *_, **__: 4_000_000_000)
     monkeypatch.setattr("foredraft.machine.available_memory", lambda: 3_000_000_000)
     llm, _ = load("mistral", 300, weight_bytes=14e9)
-    assert "lookup alone" in caplog.text
+    assert "lookup and recycled tokens" in caplog.text
     assert drafted(llm) == 0
 
 

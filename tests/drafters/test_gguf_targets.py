@@ -82,7 +82,7 @@ def test_only_a_float_file_drafts_with_its_own_copy(target, source, monkeypatch,
     monkeypatch.setattr("foredraft.loading.drafts._SMALLEST_SELF_DRAFTED", 0)
     monkeypatch.setattr("foredraft.loading.drafts._LARGEST_SELF_SHARE", 9)
     greedy(target)
-    assert "lookup alone" in caplog.text
+    assert "lookup and recycled tokens" in caplog.text
     greedy(write_gguf(target.with_name("Large-F16.gguf"), source, "f16"))
     assert "Drafting with an int4 copy" in caplog.text
 

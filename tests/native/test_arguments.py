@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 from foredraft.backends import executor
-from foredraft.backends.cpu._kernels import PAGE_SLOTS, Activation, Columns, Format, KvPages, Matrix, Program, Runtime
+from foredraft.backends.cpu._kernels import (
+    PAGE_SLOTS,
+    Activation,
+    Columns,
+    Format,
+    KvPages,
+    Matrix,
+    Program,
+    Runtime,
+    Sight,
+)
 from foredraft.core import ROOT, Feed
 from tests.native.models import assert_same_bits, batch_of, extend, load, score
 from tests.support.checkpoints import write_checkpoint
@@ -209,6 +219,7 @@ BATCH = {
     "parents": [[ROOT, 0], [], [0, 0], [ROOT, 1], [ROOT, -2], [ROOT, HUGE], [ROOT] * PAGE_SLOTS],
     "parent_starts": [[0, 2], [0, 1], [0, 3], [-1, 2], [0, HUGE]],
     "page_tables": [[[0], [2]], [[0]], [[2], [0]], [[0], [2], [2]], *([[0], [bad]] for bad in [3, *OUTSIDE])],
+    "shortlist": [[0], [0, 0], [1, 0], *([bad] for bad in [VOCAB, *OUTSIDE])],
     "page_starts": [[0, 1], [0, 0], [0, 2], [1, 1], [0, HUGE]],
 }
 
@@ -227,6 +238,18 @@ def test_each_array_of_a_batch(program, name):
     for other in None, [0], np.zeros(2, np.int32), np.zeros(4, np.int64)[::2]:
         with pytest.raises(TypeError):
             program.run(dataclasses.replace(batch(), **{name: other}), logits)
+
+
+@pytest.mark.parametrize("sight", list(Sight))
+def test_every_sight_stays_inside_its_pages(parts, sight):
+    program, logits = parts.program, np.empty((2, VOCAB), np.float32)
+    program.embed(parts.table, False, ROW)
+    for state in 0, 1:
+        program.store_kv(ROW, ROW, state)
+        assert_checked(lambda start: program.attend(ROW, ROW, state, 1.0, [], sight, start), [1, 2, *OUTSIDE])  # noqa: B023
+    program.set_head(ROW, parts.table, 0)
+    program.run(batch(), logits)
+    assert np.isfinite(logits).all()
 
 
 def test_too_many_rows(program):

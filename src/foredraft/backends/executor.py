@@ -52,6 +52,8 @@ class Batch:
     output. A state is in a state page or at a `scratch_level`, and NO_PAGE is the state before any row.
     """
     step_starts: Integers = field(default_factory=lambda: np.empty(0, np.int64))
+    shortlist: Integers = field(default_factory=lambda: np.empty(0, np.int64))
+    """If any, the only runs of SHORTLIST_RUN tokens whose logits are read, rising."""
 
 
 class PageMemory(Protocol):

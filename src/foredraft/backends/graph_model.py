@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate, chain, pairwise
 from typing import Generic, TypeVar
 
@@ -12,7 +13,7 @@ import numpy as np
 from foredraft.backends.executor import Batch, Executor
 from foredraft.backends.pages import PagePool, pages_for
 from foredraft.backends.paging import PagedCache
-from foredraft.core import Array, Feed
+from foredraft.core import SHORTLIST_RUN, Array, Feed
 from foredraft.models import Graph
 
 SomeExecutor = TypeVar("SomeExecutor", bound=Executor, covariant=True)
@@ -24,7 +25,7 @@ class GraphModel(Generic[SomeExecutor]):
     def __init__(self, graph: Graph, executor: SomeExecutor, pool: PagePool | None = None) -> None:
         self.graph = graph
         self.executor = executor
-        self.pool = pool or PagePool(executor.memory, graph.windows, recurrent=bool(graph.recurrent))
+        self.pool = pool or PagePool(executor.memory, graph)
         self.vocab_size = graph.vocab_size
         self.max_context = graph.max_context
         self.parameters = graph.parameters
@@ -45,11 +46,13 @@ class GraphModel(Generic[SomeExecutor]):
         advances = [
             cache.carried.plan(cache.length, row, len(feed.known), [*cache.tree.parents, *feed.parents])
             for cache, feed, row in zip(caches, feeds, batch.row_starts.tolist(), strict=False)
-            if cache.carried
+            if cache.carried and self.graph.recurrent
         ]
         if advances:
             steps = np.array([step for advance in advances for step in advance.steps], np.int64).reshape(-1, 4)
             batch = replace(batch, steps=steps, step_starts=np.cumsum([0, *(len(each.steps) for each in advances)]))
+        if all(len(feed.shortlist) for feed in feeds) and feeds:
+            batch = replace(batch, shortlist=reduce(np.union1d, (np.asarray(feed.shortlist) for feed in feeds)))
         logits = self.executor.run(batch)
         for cache, feed, advance in zip(caches, feeds, advances, strict=False):
             if cache.carried:
@@ -57,7 +60,8 @@ class GraphModel(Generic[SomeExecutor]):
         for cache, feed, own in zip(caches, feeds, positions, strict=True):  # only now, as the pass may be refused
             cache.add(feed, own)
             cache.slide()
-        return [logits[start:stop] for start, stop in pairwise(accumulate((len(f.want) for f in feeds), initial=0))]
+        bounds = pairwise(accumulate((len(feed.want) for feed in feeds), initial=0))
+        return [_listed(logits[start:stop], feed.shortlist) for feed, (start, stop) in zip(feeds, bounds, strict=True)]
 
     def _batch(self, caches: Sequence[PagedCache], feeds: Sequence[Feed], positions: Sequence[list[int]]) -> Batch:
         tokens: list[int] = []
@@ -83,3 +87,11 @@ class GraphModel(Generic[SomeExecutor]):
         rows = tokens, [*chain(*positions)], slots, row_starts
         lists = *rows, want, lengths, parents, parent_starts, tables, page_starts
         return Batch(*(np.array(values, np.int64) for values in lists))
+
+
+def _listed(logits: Array, shortlist: Sequence[int]) -> Array:
+    if len(shortlist):
+        unlisted = np.ones(-(-logits.shape[1] // SHORTLIST_RUN), bool)
+        unlisted[shortlist] = False
+        np.copyto(logits, -np.inf, where=unlisted.repeat(SHORTLIST_RUN)[: logits.shape[1]])
+    return logits

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.backends.executor import PAGE_SLOTS, PageMemory
+from foredraft.models import Graph
 
 REWIND = 64
 """How far before a mark, or its own end, a cache can still be forked. Templates rewrite a prompt's last few tokens."""
@@ -35,11 +35,13 @@ class Page:
 
 
 class PagePool:
-    """Hands out the pages of one executor's memory. `windows` has an entry for each page group."""
+    """Hands out the pages of one executor's memory. `windows` and `expendable` have an entry for each page group."""
 
-    def __init__(self, memory: PageMemory, windows: Sequence[int | None], *, recurrent: bool = False) -> None:
+    def __init__(self, memory: PageMemory, graph: Graph) -> None:
+        windows, recurrent = graph.windows, bool(graph.recurrent)
         self.memory = memory
         self.windows = windows
+        self.expendable = [all(s.expendable for s in graph.states if s.window == window) for window in windows]
         self._page_bytes = [memory.page_bytes(group) for group in range(len(windows))]
         self.recurrent = recurrent
         self.state_bytes, self.row_bytes = (memory.page_bytes(len(windows) + i) if recurrent else 0 for i in (0, 1))

@@ -73,8 +73,8 @@ class PagedCache(Rows):
         length = self._carried_to(super().resumable(length))
         while missing := [
             page
-            for window, table in zip(self.pool.windows, self.tables, strict=True)
-            if window is not None
+            for window, table, expendable in zip(self.pool.windows, self.tables, self.pool.expendable, strict=True)
+            if window is not None and not expendable
             for page in _seen_from(length, window)
             if table[page] is _GIVEN_BACK
         ]:
@@ -88,8 +88,11 @@ class PagedCache(Rows):
         fork._marks = [mark for mark in self._marks if mark <= length + REWIND]
         fork.carried = self.carried and self.carried.fork(length, self.length)
         fork.make_room(0)
-        if rest:
-            for own, theirs in zip(self.tables, fork.tables, strict=True):
+        for group, (window, own, theirs) in enumerate(zip(self.pool.windows, self.tables, fork.tables, strict=True)):
+            for page in _seen_from(length, window) if window and self.pool.expendable[group] else ():
+                if theirs[page] is _GIVEN_BACK:
+                    theirs[page] = self.pool.take(group)
+            if rest and own[full] is not _GIVEN_BACK:
                 self.pool.memory.copy_page(own[full].number, theirs[full].number)
         fork.slide()
         return fork

@@ -16,6 +16,7 @@ from foredraft.engine.session import Session
 from foredraft.loading import Settings
 from foredraft.loading.assembly import load_target, start
 from foredraft.loading.drafts import place_named_drafts
+from foredraft.loading.heads import AttachedHead
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import ModelName
 
@@ -47,6 +48,7 @@ class _SharingBackends(Backends):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.loaded: dict[tuple[str, bool], Deployment] = {}
+        self._heads: dict[str, AttachedHead] = {}
 
     def use(self, settings: Settings) -> None:
         """Change the drafting arguments for the models that are loaded next."""
@@ -61,6 +63,17 @@ class _SharingBackends(Backends):
             running = super().load(placement)
             self.loaded[key] = dataclasses.replace(running, model=CountedModel(running.model, name, placement.origin))
         return self.loaded[key]
+
+    def attach(self, placement: Placement, target: Placement, running: Deployment) -> AttachedHead:
+        assert isinstance(placement.origin, Checkpoint) and isinstance(target.origin, Checkpoint)
+        if (name := f"{placement.origin.name} ({placement.head} head, {placement.weights})") not in self._heads:
+            head = super().attach(placement, target, running)
+            grafted = CountedModel(head.target.model, f"{target.origin.name} (with {name})", target.origin)
+            step = CountedModel(head.step, name, placement.origin)
+            for model in (grafted, step):
+                self.loaded[model.name, False] = dataclasses.replace(running, model=model)
+            self._heads[name] = dataclasses.replace(head, target=self.loaded[grafted.name, False], step=step)
+        return self._heads[name]
 
 
 class Contenders:

@@ -22,6 +22,8 @@ def _tokenizer(subject: Subject, draft: DraftModel) -> Finding:
         reach = float(np.isfinite(draft.vocabulary.to_target(np.zeros(own, np.float32))).mean())
         detail = f"not the target's, so guesses are translated; it can guess {reach:.0%} of the target's tokens"
         return Finding("tokenizer", draft.name, "warn", detail, {"reach": reach})
+    if draft.head and own < targets:
+        return Finding("tokenizer", draft.name, "pass", f"the target's; it guesses among {own:,} of {targets:,} tokens")
     padding = "" if own == targets else f"; embeddings are padded to {own:,} and {targets:,} rows, which does no harm"
     return Finding("tokenizer", draft.name, "pass", f"the same as the target's{padding}")
 

@@ -57,6 +57,7 @@ class Fit:
         self._drafts = [
             dataclasses.replace(draft, model=Remembered(draft.model, draft.vocabulary.to_draft(prompt)))
             for draft in subject.drafts
+            if not draft.head  # remembered logits have no hidden rows behind them, so lookup guesses in its place
         ]
 
     def judge(self, name: str, verifier: Verifier, level: float, progress: Progress) -> Finding:
@@ -64,7 +65,7 @@ class Fit:
         subject, case = self._subject, self._case
         # A clock that only counts makes the run depend on the seed alone.
         target = TargetState(self._target, itertools.count(0.0, 1e-3).__next__, prefixes=EveryPrefix())
-        session = subject.session_with(target, self._drafts, lookup=subject.has_lookup)
+        session = subject.session_with(target, self._drafts, lookup=subject.has_lookup or not self._drafts)
         sampling = {"temperature": case.temperature, "top_k": case.top_k, "ignore_eos": True}
         options = {**sampling, "max_tokens": case.length, "lookahead": case.lookahead}
         jobs = [(self._prompt, seed) for seed in self._rng.integers(2**63, size=self._samples).tolist()]

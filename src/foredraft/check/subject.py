@@ -10,7 +10,7 @@ from typing import Any
 
 from foredraft.backends.graph_model import GraphModel
 from foredraft.core import Model
-from foredraft.drafters import DraftSource, LookupSource, ModelSource, SelfSource, TargetState
+from foredraft.drafters import DraftSource, HeadSource, LookupSource, ModelSource, SelfSource, TargetState
 from foredraft.drafters.vocabulary import Vocabulary
 from foredraft.engine.session import Session
 from foredraft.loading import Settings, assemble
@@ -27,8 +27,11 @@ class DraftModel:
     model: Model
     vocabulary: Vocabulary
     is_copy: bool
+    head: HeadSource | None = None
 
     def source(self, target: TargetState) -> DraftSource:
+        if self.head:
+            return self.head.again(target)
         return SelfSource(self.model, target) if self.is_copy else ModelSource(self.model, self.vocabulary, target)
 
 
@@ -38,7 +41,7 @@ class Subject:
     def __init__(self, session: Session, drafts: Sequence[str]) -> None:
         sources = session.engine.drafter.sources
         models = [source for source in sources if isinstance(source, ModelSource)]
-        names = [name for name in dict.fromkeys(drafts) if name not in ("lookup", "none")]
+        names = [name for name in dict.fromkeys(drafts) if name not in ("lookup", "recycle", "none")]
         if len(names) > len(models):
             names.remove("auto")  # it found no model
         self.session = session
@@ -49,7 +52,7 @@ class Subject:
         self.max_context = session.max_context
         self.has_lookup = any(type(source) is LookupSource for source in sources)
         self.drafts = [
-            DraftModel(name, source.model, source.vocabulary, isinstance(source, SelfSource))
+            DraftModel(name, source.model, source.vocabulary, isinstance(source, SelfSource), _as_head(source))
             for name, source in zip(names, models, strict=True)
         ]
 
@@ -63,6 +66,10 @@ class Subject:
         sources = [draft.source(target) for draft in drafts] + ([LookupSource()] if lookup else [])
         settings = Settings(max_context=self._context)
         return assemble(target, sources, self.session.tokenizer, settings, self.session.eos_ids)
+
+
+def _as_head(source: DraftSource) -> HeadSource | None:
+    return source if isinstance(source, HeadSource) else None
 
 
 def run_jobs(

@@ -80,11 +80,13 @@ def _cached_snapshot(repo: str, revision: str, check: FileCheck) -> Snapshot | N
     if (path := _cached_path(repo, revision)) is None:
         return None
     try:
-        files = files_in(path)
-        check(repo, files)
+        snapshot = Snapshot(repo, path, files_in(path), revision)
+        check(repo, snapshot.files)
+        if layout.ADAPTER_CONFIG not in snapshot.files:
+            layout.check_tokenizer(snapshot)
     except (ModelError, OSError):  # only partly downloaded
         return None
-    return Snapshot(repo, path, files, revision)
+    return snapshot
 
 
 def _has_weights(cached: Snapshot) -> bool:

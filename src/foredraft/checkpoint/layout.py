@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 from foredraft.checkpoint.config import Config
 from foredraft.checkpoint.folder import Folder
+from foredraft.checkpoint.heads import head_kind
 from foredraft.errors import ModelError
 
 CONFIG = "config.json"
@@ -89,8 +90,12 @@ def check_files(source: str, files: Collection[str]) -> None:
     for file, method in _QUANTISER_FILES.items():
         if file in files:
             raise _quantised(source, method)
-    if TOKENIZER not in files:
-        raise ModelError(f"{source} has no {TOKENIZER}; save its tokenizer again with transformers to make one")
+
+
+def check_tokenizer(folder: Folder) -> None:
+    """A draft head uses its target's, as an adapter may."""
+    if TOKENIZER not in folder.files and not is_adapter(folder.files) and not head_kind(folder.read_config(CONFIG)):
+        raise ModelError(f"{folder.name} has no {TOKENIZER}; save its tokenizer again with transformers to make one")
 
 
 def check_config(config: Config) -> None:

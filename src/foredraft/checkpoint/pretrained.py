@@ -16,6 +16,7 @@ class FolderCheckpoint(Checkpoint):
     """config.json, tokenizer files and safetensors, in a local folder or a Hub snapshot."""
 
     def __init__(self, folder: Folder) -> None:
+        layout.check_tokenizer(folder)
         self.folder = folder
         self.name = folder.name
         self.config = folder.read_config(layout.CONFIG)

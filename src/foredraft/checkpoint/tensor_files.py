@@ -22,10 +22,12 @@ from safetensors import SafetensorError, safe_open
 from foredraft.checkpoint import mxfp4
 from foredraft.checkpoint.dtypes import STORED_AS, DType, to_float32
 from foredraft.checkpoint.folder import Folder
+from foredraft.checkpoint.heads import TOKEN_MAP
 from foredraft.checkpoint.protocols import Weights
 from foredraft.errors import ModelError
 
 _DTYPES: dict[str, DType] = {"BF16": "bf16", "F16": "f16", "F32": "f32", "MXFP4": "mxfp4"}
+_INTEGERS: dict[str, type[np.generic]] = {"I32": np.int32, "I64": np.int64}
 _LENGTH_BYTES = 8
 _LFS_POINTER = b"version "
 _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
@@ -94,7 +96,9 @@ class SafetensorsWeights(Weights):
         return self.dtype(name)
 
     def read(self, name: str) -> NDArray[np.float32]:
-        shape = self.shape(name)
+        shape, tensor = self.shape(name), self._tensor(name)
+        if name == TOKEN_MAP and len(shape) == 1 and tensor.dtype in _INTEGERS:  # float32 holds any token's id exactly
+            return self._read_stored(tensor, range(1), shape[0], _INTEGERS[tensor.dtype]).ravel().astype(np.float32)
         return to_float32(self._rows(name, range(math.prod(shape[:-1]))), self.dtype(name)).reshape(shape)
 
     def read_rows(self, name: str, start: int, stop: int) -> NDArray[Any]:

@@ -41,7 +41,13 @@ class ModelFlags:
     adapter: Annotated[str | None, _model("LORA", "A PEFT LoRA to merge into it: a Hub id or a folder.")] = None
     draft: Annotated[
         list[str] | None,
-        _model("DRAFT", "auto, none, lookup, self or a model. Repeatable.", "--draft", "-d", show_default="auto"),
+        _model(
+            "DRAFT",
+            "auto, none, lookup, recycle, self, mtp, a model or a head. Repeatable.",
+            "--draft",
+            "-d",
+            show_default="auto",
+        ),
     ] = None
     lookahead: Annotated[str, _model("K", "Tokens to draft per round, or auto. 0 is plain decoding.")] = "auto"
     verifier: Annotated[str, _model("NAME", "auto, rejection, block or coupled.")] = "auto"

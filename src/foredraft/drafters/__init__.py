@@ -2,22 +2,28 @@
 
 from foredraft.drafters.drafter import Drafter
 from foredraft.drafters.generation import Generation
+from foredraft.drafters.heads import BlockHeadSource, HeadSource
 from foredraft.drafters.lookup import LookupSource, PredictionSource
 from foredraft.drafters.model import ModelSource, SelfSource
 from foredraft.drafters.planner import MAX_AUTO_ROWS
+from foredraft.drafters.recycling import RecyclingSource
 from foredraft.drafters.source import DraftSource
 from foredraft.drafters.target import TargetState
 from foredraft.drafters.user import UserDrafter, UserSource
-from foredraft.drafters.vocabulary import SameVocabulary, TranslatedVocabulary
+from foredraft.drafters.vocabulary import ReducedVocabulary, SameVocabulary, TranslatedVocabulary
 
 __all__ = [
     "MAX_AUTO_ROWS",
+    "BlockHeadSource",
     "DraftSource",
     "Drafter",
     "Generation",
+    "HeadSource",
     "LookupSource",
     "ModelSource",
     "PredictionSource",
+    "RecyclingSource",
+    "ReducedVocabulary",
     "SameVocabulary",
     "SelfSource",
     "TargetState",

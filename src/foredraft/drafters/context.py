@@ -55,6 +55,15 @@ class DraftContext:
     def length_with(self, branch: Branch) -> int:
         return len(self.ids) + len(self._vocabulary.to_draft(branch))
 
+    def first_unfed(self, branch: Branch) -> Branch:
+        """The shortest start of a branch whose last row has not been fed, or else all of it. Ids are the target's."""
+        row = ROOT
+        for depth, token in enumerate([self.ids[-1], *branch]):
+            if (row, token) not in self._rows:
+                return branch[:depth]
+            row = self._rows[row, token]
+        return branch
+
     def feed_for(self, branches: Sequence[Branch]) -> Feed:
         """The feed whose logits follow each branch in turn."""
         known = self.ids[self.cache.length : -1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from foredraft.core import Draft
+from foredraft.core import Array, Draft
 from foredraft.drafters.builder import DraftBuilder
 from foredraft.drafters.chain import ChainBuilder
 from foredraft.drafters.generation import Generation
@@ -74,6 +74,11 @@ class Drafter:
         return {
             generation: failures.get(generation) or builder.draft() for generation, builder in self._builders.items()
         }
+
+    def study(self, generation: Generation, draft: Draft, logits: Array) -> None:
+        if generation in self._builders:
+            for source in self.sources:
+                source.study(generation, draft, logits)
 
     def predicted(self, generation: Generation) -> Collection[Branch]:
         """The branches of this round whose last token the request's prediction suggested."""

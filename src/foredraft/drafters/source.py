@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from foredraft.core import Distribution
+from foredraft.core import Array, Distribution, Draft
 from foredraft.drafters.calibration import Calibration, Prior
 from foredraft.drafters.generation import Generation, Mode
 
@@ -106,6 +106,9 @@ class DraftSource(ABC):
 
     def end_drafting(self, generation: Generation) -> None:
         """Tells the round's ranker that the draft is complete, and that the target's pass comes next."""
+
+    def study(self, generation: Generation, draft: Draft, logits: Array) -> None:
+        """Shows any source the target's logits before they are verified: a row for ROOT, then one for each node."""
 
     def probe(self, generation: Generation) -> None:
         """Update the calibration of an idle source. A hinter need not: it is tried for the round instead."""

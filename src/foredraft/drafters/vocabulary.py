@@ -39,6 +39,19 @@ class SameVocabulary:
         return logits
 
 
+class ReducedVocabulary(SameVocabulary):
+    """A head that reads any of the target's tokens, and scores only those with these `ids`."""
+
+    def __init__(self, ids: Array, target_size: int) -> None:
+        super().__init__(target_size)
+        self._ids = ids
+
+    def to_target(self, logits: Array) -> Array:
+        scores = np.full(self._draft_size, -np.inf, np.float32)
+        scores[self._ids] = logits
+        return scores
+
+
 class TranslatedVocabulary:
     """Matches tokens by their bytes. A draft token's probability goes to the longest target token that begins it.
 

@@ -78,8 +78,9 @@ class Engine:
                 if request in prefilling:
                     request.note_prompt(logits, feed.cache.length - len(feed.known))
                 if draft is not None:
-                    predicted = self.drafter.predicted(request)
-                    delta = request.advance(draft, logits[-1 - len(draft) :], predicted)
+                    scored = logits[-1 - len(draft) :]
+                    self.drafter.study(request, draft, scored)
+                    delta = request.advance(draft, scored, self.drafter.predicted(request))
                     new_tokens[request] = delta.token_ids
                     request.emit(delta, start, self._clock())
             if request.spoilt:

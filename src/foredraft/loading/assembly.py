@@ -75,6 +75,7 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
 
 def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
     """Load the drafts, and make the session. `sampling_defaults` says whether the checkpoint's own apply."""
+    loader = loader.with_head()
     loader = replace(loader, target=replace(loader.target, costs=PassCosts(loader.running.growth)))
     generation, tokenizer = loader.placement.origin.generation, loader.tokenizer
     eos_ids = end_tokens(loader.placement.origin, tokenizer)

@@ -13,12 +13,14 @@ from foredraft import machine
 from foredraft.backends import Deployment
 from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import Checkpoint, open_checkpoint
+from foredraft.checkpoint.heads import MTP
 from foredraft.core import Array
 from foredraft.drafters import (
     DraftSource,
     LookupSource,
     ModelSource,
     PredictionSource,
+    RecyclingSource,
     SameVocabulary,
     SelfSource,
     TargetState,
@@ -27,16 +29,18 @@ from foredraft.drafters import (
     UserSource,
 )
 from foredraft.errors import ModelError, RequestError, shown
+from foredraft.loading.heads import AttachedHead, published_head
 from foredraft.loading.opened import OpenedModel, UsersModel, read_tokenizer
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import LoadedModel, Settings
 from foredraft.loading.siblings import sibling_of, stranger_for
+from foredraft.models.heads import has_mtp
 from foredraft.sampling import to_host
 from foredraft.text import Tokenizer
 
 log = logging.getLogger("foredraft")
 
-_KEYWORDS = ("auto", "none", "lookup", "self")
+_KEYWORDS = ("auto", "none", "lookup", "recycle", "self", "mtp")
 _SMALLEST_SELF_DRAFTED = 600_000_000
 """In bytes. A smaller target's step is too much overhead for an int4 copy to be several times faster."""
 _LARGEST_SELF_SHARE = 0.4
@@ -57,7 +61,13 @@ def place_named_drafts(settings: Settings, backends: Backends, target: Placement
             origins[draft] = _open_draft(draft)
         elif isinstance(draft, LoadedModel) and not isinstance(draft, UserDrafter):
             origins[draft] = backends.adopt(draft)
-    return {choice: backends.place_draft(origin, target) for choice, origin in origins.items()}
+    named = {choice: backends.place_draft(origin, target) for choice, origin in origins.items()}
+    if "mtp" in settings.drafts:
+        named["mtp"] = backends.place_head(MTP, target.origin, target)
+    heads = sum(bool(placement.head) for placement in named.values())
+    if heads and heads + ("self" in settings.drafts) > 1:
+        raise RequestError("a head shares the target's cache, so it goes with no other head, nor with 'self'; give one")
+    return named
 
 
 def copy_pays(target: Checkpoint, target_bytes: int, native: CpuBackend) -> bool:
@@ -93,6 +103,20 @@ class DraftLoader:
     tokenizer: Tokenizer
     target: TargetState
     named: dict[object, Placement]
+    head: AttachedHead | None = None
+
+    def with_head(self) -> DraftLoader:
+        """The loader with the head that is named, or that `auto` finds, and a target that keeps its states."""
+        origin, head = self.placement.origin, None
+        if named := next((placement for placement in self.named.values() if placement.head), None):
+            if named.origin is origin and isinstance(origin, Checkpoint) and not has_mtp(origin):
+                raise ModelError(f"{origin.name} has no MTP layers; give a file that holds them as the draft, or auto")
+            head = self.backends.attach(named, self.placement, self.running)
+        elif "auto" in self.settings.drafts and "self" not in self.settings.drafts:
+            head = self._automatic_head()
+        if head is None:
+            return self
+        return replace(self, head=head, running=head.target, target=replace(self.target, model=head.target.model))
 
     def sources(self) -> list[DraftSource]:
         sources: list[DraftSource] = []
@@ -105,11 +129,16 @@ class DraftLoader:
             if isinstance(choice, UserDrafter):
                 sources.append(UserSource(choice, self.target))
             elif choice in self.named:
-                sources.append(self._model(self.named[choice]))
+                is_head = self.named[choice].head
+                sources.append(
+                    self.head.source(self.target) if self.head and is_head else self._model(self.named[choice])
+                )
             elif choice == "self":
                 sources.append(self._self_copy())
             elif choice == "auto":
                 sources += self._automatic()
+        if "recycle" in choices and not any(isinstance(source, RecyclingSource) for source in sources):
+            sources.append(RecyclingSource())
         if "auto" in choices or "lookup" in choices:
             sources.append(LookupSource())
         return [*sources, PredictionSource()]
@@ -122,8 +151,29 @@ class DraftLoader:
     def _published_sibling(self) -> str | None:
         return sibling_of(self.placement.origin, self.target.model.parameters, chat=self.tokenizer.has_chat_template)
 
+    def _automatic_head(self) -> AttachedHead | None:
+        """The checkpoint's own MTP layers, or else a published head."""
+        origin, backends = self.placement.origin, self.backends
+        if self.running.backend != "native" or not isinstance(origin, Checkpoint):
+            return None
+        published = published_head(origin, chat=self.tokenizer.has_chat_template)
+        for name in filter(None, ["mtp" if has_mtp(origin) else None, published]):
+            described = "the model's MTP layer" if name == "mtp" else name
+            try:
+                placement = backends.place_head(MTP, origin, self.placement) if name == "mtp" else self._place(name)
+                head = backends.attach(placement, self.placement, self.running) if placement.head else None
+            except ModelError as error:
+                log.warning("Carrying on without the draft head, %s: %s", described, error)
+            else:
+                if head:
+                    log.info("Drafting with %s and lookup.", described)
+                    return head
+        return None
+
     def _automatic(self) -> list[DraftSource]:
-        """The first of these that can be had: a sibling, the int4 copy, a small model of another family."""
+        """The first that can be had: a head, a sibling, the int4 copy, a small model of another family, recycling."""
+        if self.head:
+            return [] if any(placement.head for placement in self.named.values()) else [self.head.source(self.target)]
         choices = self._published_sibling, self._copy_if_it_pays, self._stranger_if_it_pays
         for name in filter(None, (choose() for choose in choices)):
             described = "an int4 copy of the model" if name == "self" else name
@@ -139,8 +189,11 @@ class DraftLoader:
             else:
                 log.info("Drafting with %s and lookup.", described)
                 return [source]
-        log.info("Drafting with lookup alone.")
-        return []
+        if self.running.device != "cpu":  # it would wait for the device at every row
+            log.info("Drafting with lookup alone.")
+            return []
+        log.info("Drafting with lookup and recycled tokens.")
+        return [RecyclingSource()]
 
     def _place(self, name: str) -> Placement:
         return self.backends.place_draft(open_checkpoint(name), self.placement)

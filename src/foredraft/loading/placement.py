@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,13 @@ from foredraft import machine
 from foredraft.backends import Deployment
 from foredraft.backends.cpu import CpuBackend, CpuModel
 from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint.heads import JoinedWeights, head_kind
 from foredraft.errors import ModelError, RequestError, how_to_install
+from foredraft.loading.heads import AttachedHead, vocabulary_of
 from foredraft.loading.opened import OpenedModel, UsersModel
 from foredraft.loading.settings import Settings
 from foredraft.models import Unsupported, graph_for
+from foredraft.models.heads import Target, head_for
 
 if TYPE_CHECKING:
     from foredraft.backends.transformers import TransformersBackend
@@ -38,6 +41,8 @@ class Placement:
     draft: bool = False
     copy: bool = False
     """Whether this draft is the native target again, sharing its caches and tables."""
+    head: str = ""
+    """The kind of head that this draft is, if it is one."""
 
 
 class Backends:
@@ -71,6 +76,10 @@ class Backends:
         if isinstance(origin, UsersModel):
             _check_users_model(settings, origin)
             return Placement(origin, origin.network.max_context, str(origin.network.device))
+        if kind := head_kind(origin.config):
+            raise ModelError(
+                f"{origin.name} is a draft head ({kind}); give it as the draft of the model that it is for"
+            )
         if origin.gguf_file:
             _check_gguf_target(settings, origin)
             return self._natively(origin, _kept_weights(origin, "weights", settings.weights), instead=_USE_SAFETENSORS)
@@ -91,6 +100,8 @@ class Backends:
             if settings.draft_weights not in ("auto", "original"):
                 raise RequestError("a draft that is already loaded keeps its weights; drop draft_weights")
             return Placement(origin, origin.network.max_context, str(origin.network.device), draft=True)
+        if kind := head_kind(origin.config):
+            return self.place_head(kind, origin, target)
         weights, device = settings.draft_weights, target.device or "cpu"
         if origin.gguf_file:
             if settings.compile_draft:
@@ -106,6 +117,30 @@ class Backends:
             except Unsupported as error:
                 return self._falling_back(origin, error, draft=True)
         return Placement(origin, self.transformers.max_context(origin), device, draft=True)
+
+    def place_head(self, kind: str, origin: OpenedModel, target: Placement) -> Placement:
+        """A head follows its target: four bits beside a quantised one, and otherwise eight."""
+        if target.device is not None or not isinstance(target.origin, Checkpoint):
+            raise ModelError(
+                f"{origin.name} is a head, which needs its target on the native backend; use another draft"
+            )
+        head_for(kind, origin.config, Target(target.origin.config))
+        weights = self._settings.draft_weights
+        if weights == "auto":
+            weights = "int4" if target.origin.quantised or target.weights == "int4" else "int8"
+        return Placement(origin, target.max_context, None, weights, draft=True, head=kind)
+
+    def attach(self, placement: Placement, target: Placement, running: Deployment) -> AttachedHead:
+        """Load a head. The target that is `running` stays as it is, and lends its matrices."""
+        origin, base = placement.origin, target.origin
+        assert isinstance(origin, Checkpoint) and isinstance(base, Checkpoint) and self._native_target
+        with origin.weights() as own, base.weights() as targets:
+            weights = JoinedWeights(targets, own)
+            head = head_for(placement.head, origin.config, Target(base.config), set(weights.names))
+            vocabulary = vocabulary_of(head, weights, origin.name)
+            grafted, step = self.native.attach(self._native_target, head, weights, origin.config, placement.weights)
+        grafted.pool.fit_snapshots(self._settings.cache_budget(machine.available_memory()))
+        return AttachedHead(replace(running, model=grafted), step, head, vocabulary)
 
     def load(self, placement: Placement) -> Deployment:
         origin, settings = placement.origin, self._settings

@@ -84,7 +84,11 @@ class Settings:
         for draft in self.drafts:
             kinds = (str, os.PathLike, UserDrafter, LoadedModel)
             if not isinstance(draft, kinds) or isinstance(draft, type) or draft == "":
-                raise _invalid("draft", draft, "auto, none, lookup, self, a model, or an object with a propose method")
+                raise _invalid(
+                    "draft",
+                    draft,
+                    "auto, none, lookup, recycle, self, mtp, a model, or an object with a propose method",
+                )
         if "none" in self.drafts and len(self.drafts) > 1:
             raise RequestError("draft lists none beside other drafts; give one or the other")
         if self.needs_native and self.needs_transformers:
@@ -106,7 +110,7 @@ class Settings:
     def needs_native(self) -> str:
         """The arguments, if any, that only the native backend can apply to the target."""
         asked = {"backend 'native'": self.backend == "native", f"weights {self.weights!r}": self.weights != "original"}
-        asked["draft 'self'"] = "self" in self.drafts
+        asked |= {f"draft {name!r}": name in self.drafts for name in ("self", "mtp")}
         return " with ".join(name for name, given in asked.items() if given)
 
     @property

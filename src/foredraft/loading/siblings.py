@@ -63,10 +63,14 @@ def sibling_of(model: OpenedModel, parameters: int, *, chat: bool) -> str | None
         vocab_size = _GEMMA_VOCAB_SIZE
     for sibling in _SIBLINGS:
         if config.model_type in sibling.model_types and vocab_size in sibling.vocab_sizes:
-            # Qwen's base models carry a chat template too. An adapter's name follows a plus.
-            is_base = not chat or re.search(r"-base\b", PurePath(model.name.partition("+")[0]).name.lower())
+            is_base = is_base_model(model, chat=chat)
             return None if parameters < sibling.smallest_target else sibling.base if is_base else sibling.chat
     return None
+
+
+def is_base_model(model: OpenedModel, *, chat: bool) -> bool:
+    """Qwen's base models carry a chat template too. An adapter's name follows a plus."""
+    return not chat or bool(re.search(r"-base\b", PurePath(model.name.partition("+")[0]).name.lower()))
 
 
 def stranger_for(weight_bytes: int, *, chat: bool) -> str | None:

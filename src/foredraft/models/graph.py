@@ -13,6 +13,8 @@ from itertools import accumulate
 from typing import Literal, TypeAlias
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu_erf", "relu", "sigmoid", "identity"]
+Sight: TypeAlias = Literal["causal", "earlier", "text", "block"]
+"""What a row attends to: itself and its ancestors; its ancestors alone; the committed text; or every slot in use."""
 Role: TypeAlias = Literal["layer", "gate", "tokens", "positions"]
 
 
@@ -96,6 +98,10 @@ class KeyValues:
     head_dim: int
     window: int | None
     """The positions that a row attends to, its own included. None is all of them."""
+    expendable: bool = False
+    """Whether only guesses depend on it, so that zeros may stand in for what a window has given back."""
+    start: int = 0
+    """The first position that has keys. A head that reads the row before has none at position 0."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,8 @@ class Rope:
     out: Value
     x: Value
     rotation: Rotation
+    at_root: bool = False
+    """Whether a tentative row takes the position of its tree's first."""
 
 
 @dataclass(frozen=True)
@@ -146,11 +154,13 @@ class Store:
     keys: Value
     values: Value
     state: KeyValues
+    every_row: bool = True
+    """If not, only the rows whose logits are wanted need to be stored."""
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Causal attention. Neighbouring query heads share a head of keys and values."""
+    """Neighbouring query heads share a head of keys and values. A row that sees nothing gets zeros."""
 
     out: Value
     queries: Value
@@ -158,6 +168,7 @@ class Attend:
     scale: float
     sinks: Vector | None = None
     """For each head, one more score, which takes its share of the weight and has no value."""
+    sight: Sight = "causal"
 
 
 @dataclass(frozen=True)
@@ -236,6 +247,14 @@ class Regroup:
 
 
 @dataclass(frozen=True)
+class Join:
+    """The parts side by side."""
+
+    out: Value
+    parts: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
 class Activate:
     """activation(x) * gate, where x may be a single column."""
 
@@ -265,11 +284,26 @@ class Logits:
 
 
 Op: TypeAlias = (
-    Embed | Norm | Linear | Rope | Store | Attend | Experts | Convolve | Recur | Regroup | Activate | Scale | Logits
+    Embed
+    | Norm
+    | Linear
+    | Rope
+    | Store
+    | Attend
+    | Experts
+    | Convolve
+    | Recur
+    | Regroup
+    | Join
+    | Activate
+    | Scale
+    | Logits
 )
 
 
 def inputs_of(op: Op) -> list[Value]:
+    if isinstance(op, Join):
+        return list(op.parts)
     return [value for name, value in vars(op).items() if isinstance(value, Value) and name != "out"]
 
 
@@ -296,10 +330,14 @@ class Graph:
     """What a user should know about how this model runs. Each follows the model's name in a sentence."""
 
     @property
-    def head(self) -> Matrix:
+    def output(self) -> Logits:
         last = self.ops[-1]
         assert isinstance(last, Logits)
-        return last.weights
+        return last
+
+    @property
+    def head(self) -> Matrix:
+        return self.output.weights
 
     @property
     def vocab_size(self) -> int:

@@ -40,6 +40,7 @@ class LogitsPipeline:
         constraint: Constraint | None = None,
     ) -> None:
         self._params = params
+        self.temperature = params.temperature
         self._constraint = constraint
         self._vocab_size = vocab_size
         self._emitted = 0

@@ -35,6 +35,12 @@ class Format(enum.Enum):
     mxfp4 = 16
     coded = 17
 
+class Sight(enum.Enum):
+    causal = 0
+    earlier = 1
+    text = 2
+    block = 3
+
 class Activation(enum.Enum):
     silu = 0
     gelu_tanh = 1
@@ -127,9 +133,20 @@ class Program:
         self, x: Columns, out: Columns, size: int, gain: _Floats, bias: _Floats, centred: bool, epsilon: float, /
     ) -> None: ...
     def linear(self, x: Columns, out: Columns, weights: Matrix, bias: _Floats, /) -> None: ...
-    def rotate(self, x: Columns, out: Columns, head_dim: int, frequencies: _Floats, scale: float, /) -> None: ...
+    def rotate(
+        self, x: Columns, out: Columns, head_dim: int, frequencies: _Floats, scale: float, at_root: bool = False, /
+    ) -> None: ...
     def store_kv(self, keys: Columns, values: Columns, state: int, /) -> None: ...
-    def attend(self, queries: Columns, out: Columns, state: int, scale: float, sinks: _Floats = ()) -> None: ...
+    def attend(
+        self,
+        queries: Columns,
+        out: Columns,
+        state: int,
+        scale: float,
+        sinks: _Floats = (),
+        sight: Sight = ...,
+        start: int = 0,
+    ) -> None: ...
     def mix_experts(self, x: Columns, scores: Columns, out: Columns, experts: Experts, /) -> None: ...
     def convolve(self, x: Columns, out: Columns, convolution: Convolution, place: RecurrentPlace, /) -> None: ...
     def recur(

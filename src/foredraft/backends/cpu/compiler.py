@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from foredraft.backends.cpu import _kernels
-from foredraft.backends.cpu._kernels import Activation, Columns, KvPages, Program, RecurrentPlace, Runtime
+from foredraft.backends.cpu._kernels import Activation, Columns, KvPages, Program, RecurrentPlace, Runtime, Sight
 from foredraft.backends.cpu.packing import Packer, padded_outputs
 from foredraft.models import graph as ops
 from foredraft.models.graph import Carried, Graph, Matrix, Op, Steps, Value, Vector
@@ -27,6 +27,10 @@ class PageLayout:
         return self._places[state]
 
 
+def _stores_every_row(op: Op) -> bool:
+    return op.every_row if isinstance(op, ops.Store) else isinstance(op, ops.Convolve | ops.Recur)
+
+
 class Compiler:
     """Gives each value a buffer, and takes it back after the value's last use, so that few are needed."""
 
@@ -44,7 +48,7 @@ class Compiler:
 
     def compile(self, graph: Graph) -> Program:
         last_uses = {value.id: op for op in graph.ops for value in ops.inputs_of(op)}
-        last_store = [op for op in graph.ops if isinstance(op, ops.Store | ops.Convolve | ops.Recur)][-1]
+        last_store = next(filter(_stores_every_row, reversed(graph.ops)), None)
         for op in graph.ops:
             self._append(op)
             for value_id in {value.id for value in ops.inputs_of(op) if last_uses[value.id] is op}:
@@ -69,12 +73,12 @@ class Compiler:
                 pieces, biases = self._packer.pieces(weights, self._gains.get(x)), vector(bias)
                 for piece, own in zip(pieces, out.split(*(piece.outputs for piece in pieces)), strict=True):
                     program.linear(read(x), read(own), piece, biases[own.offset : own.offset + own.width])
-            case ops.Rope(out, x, rotation):
-                program.rotate(read(x), write(out), rotation.head_dim, rotation.frequencies, rotation.scale)
+            case ops.Rope(out, x, rotation, at_root):
+                program.rotate(read(x), write(out), rotation.head_dim, rotation.frequencies, rotation.scale, at_root)
             case ops.Store(keys, values, state):
                 program.store_kv(read(keys), read(values), state.index)
-            case ops.Attend(out, queries, state, scale, sinks):
-                program.attend(read(queries), write(out), state.index, scale, vector(sinks))
+            case ops.Attend(out, queries, state, scale, sinks, sight):
+                program.attend(read(queries), write(out), state.index, scale, vector(sinks), Sight[sight], state.start)
             case ops.Experts(out, x, scores):
                 program.mix_experts(read(x), read(scores), write(out), self._experts(op))
             case ops.Convolve(out, x, state, taps, bias, activation):
@@ -84,6 +88,10 @@ class Compiler:
                 self._recur(op)
             case ops.Regroup(out, x, widths):
                 program.regroup(read(x), write(out), widths)
+            case ops.Join(out, parts):
+                write(out)
+                for part, own in zip(parts, out.split(*(part.width for part in parts)), strict=True):
+                    program.scale(read(part), read(own), [1.0], 1, None)
             case ops.Activate(out, x, activation, gate):
                 program.activate(read(x), write(out), Activation[activation], read(gate) if gate else None)
             case ops.Scale(out, x, factor, plus):

@@ -23,7 +23,7 @@ class CpuExecutor:
         self.memory = self.layout.memory
         self._vocab_size = graph.vocab_size
         self._program = Compiler(runtime, self.layout, packer).compile(graph)
-        self.tables = {matrix: packer.table(matrix) for matrix in graph.matrices if matrix.is_table}
+        self.packed = {matrix: packer.pieces(matrix) for matrix in graph.matrices}
         read = {m: m.share * sum(piece.bytes for piece in packer.pieces(m)) for m in graph.multiplied}
         if coarse_head and BITS[packer.head_format(graph.head)] > BITS[COARSE_HEAD] + 1:
             self._program.set_coarse_head(coarse := packer.rounded(graph.head, COARSE_HEAD))

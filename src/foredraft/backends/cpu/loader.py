@@ -13,12 +13,13 @@ from foredraft.backends.cpu.formats import WEIGHT_FORMATS, FormatChoice
 from foredraft.backends.cpu.packing import Packer
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
-from foredraft.checkpoint import Checkpoint, DType
+from foredraft.checkpoint import Checkpoint, Config, DType, Weights
 from foredraft.checkpoint.dtypes import SUPPORTED
 from foredraft.checkpoint.layout import has_mxfp4_experts
 from foredraft.errors import ModelError, RequestError
 from foredraft.models import Graph, graph_for
 from foredraft.models.graph import Matrix
+from foredraft.models.heads import Head
 
 CpuModel: TypeAlias = GraphModel[CpuExecutor]
 
@@ -61,7 +62,7 @@ class CpuBackend:
         _check_memory(checkpoint, graph, weight_format, _declared_dtypes(checkpoint), copy)
         with checkpoint.weights() as weights:
             tensors = GraphTensors(graph, weights, checkpoint.config, copy=copy)
-            tables = copy_of.executor.tables if copy_of else {}
+            tables = {m: pieces for m, pieces in copy_of.executor.packed.items() if m.is_table} if copy_of else {}
             packer = Packer(self.runtime, tensors, FormatChoice(graph, weight_format), tables, float32=float32)
             _check_memory(checkpoint, graph, weight_format, packer.published_dtypes, copy)
             layout = copy_of.executor.layout if copy_of else None
@@ -72,6 +73,22 @@ class CpuBackend:
                 smaller = "a smaller quantisation" if checkpoint.quantised else "int4 weights"
                 raise ModelError(f"{checkpoint.name}: ran out of memory; free some, or use {smaller}") from None
         return GraphModel(graph, executor, copy_of.pool if copy_of else None)
+
+    def attach(
+        self, target: CpuModel, head: Head, weights: Weights, config: Config, weight_format: str
+    ) -> tuple[CpuModel, CpuModel]:
+        """The target with a head's states in its caches, and the head's step. Both borrow the target's matrices."""
+        tensors = GraphTensors(head.whole, weights, config, copy=True)
+        packer = Packer(
+            self.runtime, tensors, FormatChoice(head.step, weight_format), target.executor.packed, float32=False
+        )
+        coarse = weight_format != "original" and head.step.head != target.graph.head
+        try:
+            grafted = GraphModel(head.target, CpuExecutor(self.runtime, head.target, packer, None, coarse_head=False))
+            step = CpuExecutor(self.runtime, head.step, packer, grafted.executor.layout, coarse_head=coarse)
+        except MemoryError:
+            raise ModelError(f"{config.source}: ran out of memory; free some, or use another draft") from None
+        return grafted, GraphModel(head.step, step, grafted.pool)
 
 
 def _declared_dtypes(checkpoint: Checkpoint) -> Callable[[Matrix], list[DType]]:

@@ -53,7 +53,7 @@ class Packer:
         runtime: _kernels.Runtime,
         tensors: GraphTensors,
         formats: FormatChoice,
-        borrowed: Mapping[Matrix, _kernels.Matrix],
+        borrowed: Mapping[Matrix, list[_kernels.Matrix]],
         *,
         float32: bool,
     ) -> None:
@@ -62,7 +62,7 @@ class Packer:
         self._weights = tensors.weights
         self._formats = formats
         self._float32 = float32
-        self._packed = {tensors.names(matrix): [packed] for matrix, packed in borrowed.items()}
+        self._packed = {tensors.names(matrix): pieces for matrix, pieces in borrowed.items()}
 
     def published_dtypes(self, matrix: Matrix) -> list[DType]:
         """What its size in memory follows, even where an adapter's sums come as float32."""

@@ -13,11 +13,12 @@ from torch.nn import functional
 from foredraft.backends.executor import EARLIER_ROW, NO_PAGE, PAGE_SLOTS, Batch
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
-from foredraft.checkpoint import Checkpoint
+from foredraft.checkpoint import Checkpoint, Config, Weights
 from foredraft.core import ROOT, Array
 from foredraft.models import graph as ops
 from foredraft.models import graph_for
 from foredraft.models.graph import Activation, Carried, Graph, KeyValues, Matrix, Steps, Value, Vector
+from foredraft.models.heads import Head
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -35,6 +36,13 @@ def load(checkpoint: Checkpoint) -> GraphModel[ReferenceExecutor]:
         return GraphModel(graph, ReferenceExecutor(graph, GraphTensors(graph, weights, checkpoint.config)))
 
 
+def attach(head: Head, weights: Weights, config: Config) -> tuple[GraphModel[ReferenceExecutor], ...]:
+    """The target with a head's states in its caches, and the head's step."""
+    tensors = GraphTensors(head.whole, weights, config, copy=True)
+    target = GraphModel(head.target, ReferenceExecutor(head.target, tensors))
+    return target, GraphModel(head.step, ReferenceExecutor(head.step, tensors, target.executor.memory), target.pool)
+
+
 class _Pages:
     """A page is a tensor for each state of its group, shaped (slot, keys or values, head, dimension).
 
@@ -42,6 +50,7 @@ class _Pages:
     """
 
     def __init__(self, graph: Graph) -> None:
+        self.windows = graph.windows
         self._groups = [[state for state in graph.states if state.window == window] for window in graph.windows]
         self._groups += [[], []]
         self.pages: dict[int, dict[KeyValues | Carried, Tensor]] = {}
@@ -65,9 +74,9 @@ class _Pages:
 
 
 class ReferenceExecutor:
-    def __init__(self, graph: Graph, tensors: GraphTensors) -> None:
+    def __init__(self, graph: Graph, tensors: GraphTensors, memory: _Pages | None = None) -> None:
         self._graph = graph
-        self.memory = _Pages(graph)
+        self.memory = memory or _Pages(graph)
         self.weight_bytes = 4 * graph.parameters
         self._weights: dict[Matrix | Vector, Tensor] = {v: torch.from_numpy(tensors.vector(v)) for v in graph.vectors}
         for matrix in graph.matrices:
@@ -75,7 +84,7 @@ class ReferenceExecutor:
             self._weights[matrix] = torch.cat([part.T if matrix.transposed else part for part in parts])
 
     def run(self, batch: Batch) -> Array:
-        step = _Pass(batch, self._weights, self.memory, self._graph.windows)
+        step = _Pass(batch, self._weights, self.memory, self.memory.windows)
         for op in self._graph.ops:
             result = step.apply(op)
             if not isinstance(op, ops.Store | ops.Logits):
@@ -122,7 +131,8 @@ class _Pass:
     @apply.register
     def _rope(self, op: ops.Rope) -> Tensor:
         rotation, half = op.rotation, len(op.rotation.frequencies)
-        angles = self._positions[:, None, None].float() * torch.tensor(rotation.frequencies)
+        positions = torch.from_numpy(self._batch.lengths[self._sequences]) if op.at_root else self._positions
+        angles = positions[:, None, None].float() * torch.tensor(rotation.frequencies)
         cos, sin = angles.cos() * rotation.scale, angles.sin() * rotation.scale
         heads = torch.unflatten(self._read(op.x), 1, (-1, rotation.head_dim))
         x, y, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
@@ -147,7 +157,7 @@ class _Pass:
             for table in self._tables[state.window]
         ]
         for row, sequence in enumerate(self._sequences):
-            seen = self._ancestry(sequence, self._batch.slots[row])[-(state.window or 0) :]
+            seen = self._seen(op, sequence, self._batch.slots[row])
             keys, values = stored[sequence][seen].unbind(1)
             scores = torch.einsum("hqd,shd->hqs", queries[row], keys) * op.scale
             sinks = self._vector(op.sinks, -torch.inf).expand(scores.shape[:2].numel()).reshape(state.heads, -1, 1)
@@ -215,6 +225,10 @@ class _Pass:
         return torch.cat([run.flatten(1) for run in runs], 1)
 
     @apply.register
+    def _join(self, op: ops.Join) -> Tensor:
+        return torch.cat([*map(self._read, op.parts)], 1)
+
+    @apply.register
     def _activate(self, op: ops.Activate) -> Tensor:
         return _ACTIVATIONS[op.activation](self._read(op.x)) * (self._read(op.gate) if op.gate else 1)
 
@@ -259,6 +273,15 @@ class _Pass:
 
     def _read(self, value: Value) -> Tensor:
         return self.values[value.id][:, value.offset : value.offset + value.width]
+
+    def _seen(self, op: ops.Attend, sequence: int, slot: int) -> list[int]:
+        length, nodes = self._batch.lengths[sequence], np.diff(self._batch.parent_starts)[sequence]
+        if op.sight == "block":
+            slots = list(range(length + nodes))
+        else:
+            slots = list(range(length + 1)) if op.sight == "text" else self._ancestry(sequence, slot)
+        slots = slots[op.state.start :][-(op.state.window or 0) :]
+        return slots[:-1] if op.sight in ("earlier", "text") else slots
 
     def _ancestry(self, sequence: int, slot: int) -> list[int]:
         """The slots of a row's whole text, by position."""

@@ -118,7 +118,7 @@ def _gemma3(file: Hyperparameters) -> Translation:
     return config | {"query_pre_attn_scalar": scalar}, Naming(_GEMMA_NAMES, norms_plus=-1.0)
 
 
-def _gemma4(file: Hyperparameters) -> Translation:
+def gemma4(file: Hyperparameters) -> Translation:
     kv_heads, inner = file.by_layer("attention.head_count_kv"), file.by_layer("feed_forward_length")
     config, naming = _gemma(file, "gemma4_text", inner[0]), Naming(_GEMMA4_NAMES, _GEMMA4_TENSORS)
     if file.layers_with("ffn_gate_inp.weight"):
@@ -183,7 +183,7 @@ def _gpt2(file: Hyperparameters) -> Translation:
 
 ARCHITECTURES: Mapping[str, Callable[[Hyperparameters], Translation]] = {
     "gemma3": _gemma3,
-    "gemma4": _gemma4,
+    "gemma4": gemma4,
     "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "granite": hybrids.granite,

@@ -15,6 +15,7 @@ from foredraft.checkpoint.generation import GenerationSettings, read_generation_
 from foredraft.checkpoint.gguf.architectures import ARCHITECTURES
 from foredraft.checkpoint.gguf.files import TensorReader, read_parts
 from foredraft.checkpoint.gguf.header import unreadable
+from foredraft.checkpoint.gguf.heads import HEADS, HeadHyperparameters, holds_only_mtp, mtp
 from foredraft.checkpoint.gguf.hyperparameters import Hyperparameters
 from foredraft.checkpoint.gguf.names import views_of
 from foredraft.checkpoint.gguf.ollama_forms import in_usual_form
@@ -45,8 +46,13 @@ class GgufCheckpoint(Checkpoint):
         self._header = in_usual_form(read_parts(path, name))
         metadata = Config(self._header.metadata, name, _HEADER)
         architecture = _architecture(metadata)
-        file = Hyperparameters(self._header, metadata, architecture)
-        config, naming = ARCHITECTURES[architecture](file)
+        file: Hyperparameters
+        if architecture in HEADS:
+            file = own = HeadHyperparameters(self._header, metadata, architecture)
+            config, naming = HEADS[architecture](own)
+        else:
+            file = Hyperparameters(self._header, metadata, architecture)
+            config, naming = mtp(file) if holds_only_mtp(file) else ARCHITECTURES[architecture](file)
         self._views = views_of(self._header, naming, config.get("head_dim", 0), file.drafting_layers(), name)
         self._vocabulary = Vocabulary(metadata)
         self.has_chat_template = bool(metadata.get("tokenizer.chat_template"))
@@ -54,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
         sizes: Counter[str] = Counter()
         for view in self._views.values():
             sizes[view.tensor.dtype] += math.prod(view.shape)
-        self.quantised = any(map(is_quantised, sizes))
+        self.quantised = any(map(is_quantised, sizes.keys() - {"i64"}))
         usual = sizes.most_common(1)[0][0]
         self.config = Config(config | {"dtype": "float32" if usual == "f32" else usual}, name, _HEADER)
         self.generation = self._generation(metadata, sampling or {})
@@ -91,7 +97,7 @@ def _architecture(metadata: Config) -> str:
     architecture = metadata.text("general.architecture")
     if kind in ("mmproj", "projector") or architecture == "clip":
         raise ModelError(f"{name} is only a vision or audio projector; give the language model's GGUF file")
-    if architecture not in ARCHITECTURES:
+    if architecture not in ARCHITECTURES and architecture not in HEADS:
         raise ModelError(
             f"{name}: the {architecture!r:.40} architecture is not supported in a GGUF file; "
             "use the model's safetensors checkpoint, which transformers may run"

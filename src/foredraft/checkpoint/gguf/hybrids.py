@@ -55,7 +55,9 @@ _DELTA = Naming(
     {"blk.ssm_a": "linear_attn.A_log", "blk.ssm_dt.bias": "linear_attn.dt_bias"},
     norms_plus=-1.0,
     gated_queries=True,
+    has_mtp=True,
 )
+SPARSE_DELTA = with_experts(_DELTA, "mlp.experts", "mlp.gate")
 _LFM2 = Naming(
     LLAMA_NAMES
     | {
@@ -129,7 +131,7 @@ def _tiled(file: Hyperparameters) -> Json:
 def _sparse_delta_net(file: Hyperparameters, model_type: str) -> Translation:
     config = _delta_net(file, model_type, file.inputs("ffn_down_exps")) | file.experts()
     config["shared_expert_intermediate_size"] = file.inputs("ffn_down_shexp")
-    return config, with_experts(_DELTA, "mlp.experts", "mlp.gate")
+    return config, SPARSE_DELTA
 
 
 def _delta_net(file: Hyperparameters, model_type: str, inner: int | None) -> Json:

@@ -66,10 +66,17 @@ class Hyperparameters:
     def layers(self) -> int:
         return self.drafting_layers().start
 
-    def drafting_layers(self) -> range:
-        """The last ones, which predict further tokens and are no part of the model's own logits."""
+    def blocks(self) -> int:
         if (layers := self.integer("block_count")) > _MOST_LAYERS:
             raise self._metadata.invalid(self._prefix + "block_count", f"at most {_MOST_LAYERS}")
+        return layers
+
+    def vocab_size(self) -> int:
+        return self.rows("token_embd.weight")
+
+    def drafting_layers(self) -> range:
+        """The last ones, which predict further tokens and are no part of the model's own logits."""
+        layers = self.blocks()
         drafting = self.integer("nextn_predict_layers") if self.get("nextn_predict_layers") else 0
         if drafting >= layers:
             raise self._metadata.invalid(self._prefix + "nextn_predict_layers", "less than the number of layers")
@@ -130,7 +137,7 @@ class Hyperparameters:
             raise self.unsupported("a Hadamard transform folded into the weights")
         return {
             "model_type": model_type,
-            "vocab_size": self.rows("token_embd.weight"),
+            "vocab_size": self.vocab_size(),
             "hidden_size": self.integer("embedding_length"),
             "num_hidden_layers": self.layers(),
             "num_attention_heads": max(self.by_layer("attention.head_count")),

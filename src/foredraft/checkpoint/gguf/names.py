@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from foredraft.checkpoint.dtypes import SUPPORTED
 from foredraft.checkpoint.gguf.header import Header, Tensor, damaged, unknown_type
 from foredraft.checkpoint.gguf.weights import View
+from foredraft.checkpoint.heads import TOKEN_MAP
 from foredraft.errors import ModelError
 
 LLAMA_NAMES = {
@@ -28,6 +29,12 @@ LLAMA_NAMES = {
 }
 QK_NORMS = {"blk.attn_q_norm": "self_attn.q_norm", "blk.attn_k_norm": "self_attn.k_norm"}
 
+_MTP_NAMES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 _LAYER = re.compile(r"blk\.(\d{1,6})\.", re.ASCII)
 _NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?([\w.]+?)(\.\w+|)", re.ASCII)
 _VECTORS = ("ssm_a", "ssm_d", "ssm_norm")
@@ -51,6 +58,14 @@ class Naming:
     """What undoes the constant that it folds into the norms, other than a recurrent layer's own."""
     gated_queries: bool = False
     """Whether each query comes with a gate of the same size."""
+    has_mtp: bool = False
+    """Whether the first layer after the model's own can draft."""
+
+    def find_mtp(self, module: str, suffix: str) -> str | None:
+        if module in _MTP_NAMES:
+            return f"mtp.{_MTP_NAMES[module]}{suffix}"
+        name = self.find("0", module, suffix)
+        return name and name.replace(self.layer, "mtp.layers")
 
     def find(self, layer: str | None, module: str, suffix: str) -> str | None:
         key = f"blk.{module}" if layer else module
@@ -72,11 +87,16 @@ def with_experts(naming: Naming, experts: str, router: str) -> Naming:
     )
 
 
-def views_of(header: Header, naming: Naming, head_dim: int, skipped: range, model_name: str) -> dict[str, View]:
-    """A tensor that has no place may well change the logits, so it is an error, unless its layer is `skipped`."""
+def views_of(header: Header, naming: Naming, head_dim: int, drafting: range, model_name: str) -> dict[str, View]:
+    """A tensor that has no place may well change the logits, so it is an error, unless it is only for `drafting`."""
     views = {}
     for name, stored in header.tensors.items():
-        if _NOT_WEIGHTS.fullmatch(name) or ((within := _LAYER.match(name)) and int(within[1]) in skipped):
+        number = int(within[1]) if (within := _LAYER.match(name)) else -1
+        is_mtp = naming.has_mtp and number in drafting[:1] and stored.dtype in SUPPORTED
+        if _NOT_WEIGHTS.fullmatch(name) or (number in drafting and not is_mtp):
+            continue
+        if name == TOKEN_MAP and name in naming.tensors and stored.dtype == "i64" and len(stored.shape) == 1:
+            views[name] = View(stored, range(stored.shape[0]))
             continue
         if stored.dtype not in SUPPORTED:
             raise unknown_type(model_name, name, stored.dtype.upper())
@@ -84,7 +104,10 @@ def views_of(header: Header, naming: Naming, head_dim: int, skipped: range, mode
         layer, module, suffix = match.groups() if match else (None, "", "")
         tensor = _reshaped(module, stored)
         for piece, outputs in _pieces(header, naming, layer, module, tensor.shape[0]):
-            if (known := naming.find(layer, piece, suffix)) is None:
+            known = naming.find_mtp(piece, suffix) if is_mtp else naming.find(layer, piece, suffix)
+            if known is None and is_mtp:
+                continue
+            if known is None:
                 raise ModelError(f"{model_name} has a tensor that is not supported, {name!r:.80}; use another file")
             interleaved = head_dim if naming.interleaves and piece in ("attn_q", "attn_k") else 0
             if interleaved and (len(outputs) % interleaved or interleaved % 2):

@@ -69,6 +69,8 @@ class GgufWeights(Weights):
 
     def read(self, name: str) -> NDArray[np.float32]:
         view = self._view(name)
+        if view.tensor.dtype == "i64":  # a head's token ids, which safetensors hold as offsets
+            return np.asarray(self._reader.rows(view.tensor, 0, 1).view(np.int64)[0] - view.outputs, np.float32)
         values = read_floats(self._reader, view.tensor).take(view.stored_order(0, len(view.outputs)), axis=0)
         if view.is_rate:
             with np.errstate(all="ignore"):  # a NaN is reported once it reaches the logits

@@ -7,7 +7,7 @@ from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.experts import expert_counts
 from foredraft.models.families import gemma3
-from foredraft.models.graph import Graph, KeyValues, Value, Vector
+from foredraft.models.graph import Graph, KeyValues, Rotation, Value, Vector
 from foredraft.models.rope import rope_settings_by_layer_type
 from foredraft.models.settings import FULL, MAX_COUNT, SLIDING, Unsupported, optional_positive, positive, size
 
@@ -19,13 +19,18 @@ _ROPES = {
 _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 
 
-def gemma4(config: Config) -> Graph:
+def decoder(config: Config) -> tuple[Decoder, list[str]]:
+    """The builder, and each layer's type."""
     # In this family, transformers takes rope_scaling as another name for the whole of rope_parameters.
     ropes = config.get("rope_scaling") or config.get("rope_parameters") or _ROPES
     net = Decoder(
         config.overridden({"rope_parameters": ropes, "rope_scaling": None, "num_local_experts": None}), _DEFAULTS
     )
-    kinds = [*net.layer_types(lambda index: (index + 1) % 6 != 0)[:-1], FULL]
+    return net, [*net.layer_types(lambda index: (index + 1) % 6 != 0)[:-1], FULL]
+
+
+def gemma4(config: Config) -> Graph:
+    net, kinds = decoder(config)
     first_sharing = len(kinds) - config.integer("num_kv_shared_layers", default=0, minimum=0)
     if first_sharing < 1 or set(kinds[:first_sharing]) != set(kinds):
         raise config.invalid("num_kv_shared_layers", "few enough that a layer of each type keeps its own keys")
@@ -34,7 +39,7 @@ def gemma4(config: Config) -> Graph:
     x = net.scale(net.tokens(), math.sqrt(net.width))
     layer_inputs = _per_layer_inputs(net, x)
     states: dict[str, KeyValues] = {}
-    for index, (layer, kind, own) in enumerate(zip(net.layers, kinds, _layer_configs(net, kinds), strict=True)):
+    for index, (layer, kind, own) in enumerate(zip(net.layers, kinds, layer_configs(net, kinds), strict=True)):
         shared = states[kind] if index >= first_sharing else None
         attended, states[kind] = _attention(net, own, layer, kind, net.norm(f"{layer}.input_layernorm", x), shared)
         x = net.add(x, net.norm(f"{layer}.post_attention_layernorm", attended))
@@ -59,6 +64,11 @@ def gemma4_unified(config: Config) -> Graph:
     return gemma4(config.overridden({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
 
 
+def rotation_of(net: Decoder, config: Config, kind: str, head_dim: int) -> Rotation:
+    theta = positive(config, "rope_theta", 1e6 if kind == FULL else 1e4)
+    return net.rotation(rope_settings_by_layer_type(config, {kind: theta})[kind], head_dim)
+
+
 def _attention(
     net: Decoder, config: Config, layer: str, kind: str, x: Value, shared: KeyValues | None
 ) -> tuple[Value, KeyValues]:
@@ -66,8 +76,7 @@ def _attention(
     kv_heads, head_dim = net.head_shape(config)
     if shared and (shared.heads, shared.head_dim) != (kv_heads, head_dim):
         raise config.invalid("per_layer_config", "the same for layers that share their keys")
-    theta = positive(config, "rope_theta", 1e6 if kind == FULL else 1e4)
-    rotation = net.rotation(rope_settings_by_layer_type(config, {kind: theta})[kind], head_dim)
+    rotation = rotation_of(net, config, kind, head_dim)
     keys_are_values = kind == FULL and config.flag("attention_k_eq_v", default=False)
     parts = "q" if shared else "qk" if keys_are_values else "qkv"
     widths = {f"{name}.{part}_proj": (net.heads if part == "q" else kv_heads) * head_dim for part in parts}
@@ -105,7 +114,7 @@ def _per_layer_inputs(net: Decoder, x: Value) -> list[Value]:
     return net.scale(both, math.sqrt(0.5)).split(*[width] * layers)
 
 
-def _layer_configs(net: Decoder, kinds: list[str]) -> list[Config]:
+def layer_configs(net: Decoder, kinds: list[str]) -> list[Config]:
     """Each layer's own view of the config. Earlier configs give the full layers' sizes under `global` keys."""
     config = net.config
     if not config.has("per_layer_config"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeAlias
 
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder, ZeroCentredDecoder
@@ -18,28 +19,48 @@ _NEXT = sizes(151_936, 2048, 5632, 48, 16) | _SHARED | {"num_experts": 512, "num
 _L2_EPSILON = 1e-6
 
 
+FeedForward: TypeAlias = Callable[[int, str, Value], Value]
+"""Takes a layer's number, its name and its input."""
+
+
 def qwen3_5(config: Config) -> Graph:
-    net = ZeroCentredDecoder(config, _DENSE)
-    return _hybrid(net, lambda index, layer, x: net.mlp(layer, x))
+    return _hybrid(*_dense(config))
 
 
 def qwen3_5_moe(config: Config) -> Graph:
-    net = ZeroCentredDecoder(config.overridden({"num_local_experts": None, "intermediate_size": 1}), _SPARSE)
-    return _hybrid(net, lambda index, layer, x: _experts(net, layer, x, normalized=True))
+    return _hybrid(*_sparse(config))
 
 
 def qwen3_next(config: Config) -> Graph:
+    return _hybrid(*_next(config), fused=True)
+
+
+def _dense(config: Config) -> tuple[Decoder, FeedForward]:
+    net = ZeroCentredDecoder(config, _DENSE)
+    return net, lambda index, layer, x: net.mlp(layer, x)
+
+
+def _sparse(config: Config) -> tuple[Decoder, FeedForward]:
+    net = ZeroCentredDecoder(config.overridden({"num_local_experts": None, "intermediate_size": 1}), _SPARSE)
+    return net, lambda index, layer, x: _experts(net, layer, x, normalized=True)
+
+
+def _next(config: Config) -> tuple[Decoder, FeedForward]:
     net = ZeroCentredDecoder(config.overridden({"num_local_experts": None}), _NEXT)
     sparse, normalized = sparse_layers(net), config.flag("norm_topk_prob", default=True)
 
     def feed_forward(index: int, layer: str, x: Value) -> Value:
         return _experts(net, layer, x, normalized=normalized) if sparse[index] else net.mlp(layer, x)
 
-    return _hybrid(net, feed_forward, fused=True)
+    return net, feed_forward
 
 
-def _hybrid(net: Decoder, feed_forward: Callable[[int, str, Value], Value], *, fused: bool = False) -> Graph:
-    rotation = net.partial_rotation(rope_settings(net.config, 10_000.0))
+PARTS = {"qwen3_5_text": _dense, "qwen3_5_moe_text": _sparse, "qwen3_next": _next}
+"""Each family's builder and MLP, which its MTP layer has too."""
+
+
+def _hybrid(net: Decoder, feed_forward: FeedForward, *, fused: bool = False) -> Graph:
+    rotation = rotation_of(net)
     interval = 4 if net.config.get("layer_types") else net.config.integer("full_attention_interval", default=4)
     recurs = recurrent_layers(net.config, len(net.layers), ["linear_attention"], lambda i: (i + 1) % interval != 0)
 
@@ -49,13 +70,17 @@ def _hybrid(net: Decoder, feed_forward: Callable[[int, str, Value], Value], *, f
         if recurs[index]:
             x = net.add(x, _delta_net(net, f"{layer}.linear_attn", normed, fused=fused))
         else:
-            x = net.add(x, _gated_attention(net, layer, normed, rotation))
+            x = net.add(x, gated_attention(net, layer, normed, rotation))
         x = net.add(x, feed_forward(index, layer, net.norm(f"{layer}.post_attention_layernorm", x)))
     net.naming = dataclasses.replace(net.naming, unused=rf"{net.naming.unused}|^mtp\.")
     return net.finish(x)
 
 
-def _gated_attention(net: Decoder, layer: str, x: Value, rotation: Rotation) -> Value:
+def rotation_of(net: Decoder) -> Rotation:
+    return net.partial_rotation(rope_settings(net.config, 10_000.0))
+
+
+def gated_attention(net: Decoder, layer: str, x: Value, rotation: Rotation) -> Value:
     heads, bias = (
         {"q": 2 * net.heads, "k": net.kv_heads, "v": net.kv_heads},
         net.config.flag("attention_bias", default=False),
