@@ -27,6 +27,7 @@ from foredraft.engine.session import Session
 from foredraft.files.journal import fingerprint
 
 _OURS, _OURS_PLAIN, _PEER = "Foredraft, defaults", "Foredraft, plain", "llama.cpp"
+_WARM_UP_PROMPTS = 16
 _PLAIN_TOKENS = 17
 """A plain step's time does not depend on the text, so the first token and 16 steps are enough."""
 
@@ -40,9 +41,19 @@ class Reply:
     """The seconds after the first output, and the tokens after it."""
 
 
-def our_reply(session: Session, request: Request) -> Reply:
-    trial = run_trial(session, **asdict(request))
+def our_reply(session: Session, request: Request, *, warm: bool = False) -> Reply:
+    trial = run_trial(session, warm=warm, **asdict(request))
     return Reply(trial.text, trial.token_ids, trial.first_token_seconds, trial.decoding)
+
+
+def warm_up(session: Session, workload: str, flags: argparse.Namespace) -> None:
+    """Generate `--warm-up` tokens, from prompts that are not reported."""
+    others, left = argparse.Namespace(**vars(flags) | {"tuning": True}), flags.warm_up
+    for request in requests_for(workload, _WARM_UP_PROMPTS, session.tokenize, others):
+        if left > 0:
+            left -= len(
+                our_reply(session, replace(request, max_tokens=min(left, request.max_tokens)), warm=True).token_ids
+            )
 
 
 class LlamaCpp:
@@ -118,6 +129,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--prompts", type=positive, default=8, help="in each workload")
     parser.add_argument("--draft", action="append", help="Foredraft's, in place of its own choice; repeatable")
+    parser.add_argument("--warm-up", type=positive, metavar="TOKENS", help="let recycling learn on other prompts first")
     flags = parser.parse_args()
     with cleaning_up() as stack:
         shared = stack.enter_context(closing(Contenders(flags.model, weights=flags.weights, threads=flags.threads)))
@@ -133,8 +145,12 @@ def main() -> None:
         print("| Workload | Contender | ms a token | Our lead (95% interval) | First token, s | Same reply as ours |")
         print("|---|---|---|---|---|---|", flush=True)
         for workload in requests:
+            if flags.warm_up:
+                warm_up(sessions[_OURS], workload, flags)
             with tempfile.TemporaryDirectory() as folder:
-                contenders = {name: partial(our_reply, session) for name, session in sessions.items()}
+                contenders = {
+                    name: partial(our_reply, session, warm=bool(flags.warm_up)) for name, session in sessions.items()
+                }
                 peer = LlamaCpp(flags, Path(folder), requests[workload][0].max_tokens)
                 for name, setting in llama_settings(workload, flags).items():
                     contenders[f"{_PEER}, {name}"] = partial(peer.reply, setting)

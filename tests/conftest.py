@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import settings
 
@@ -6,6 +7,8 @@ from foredraft import machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 
 # Tiny models gain nothing from threads, and PyTorch's spin for a long time when the cores are shared.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

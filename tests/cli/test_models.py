@@ -40,7 +40,7 @@ def test_every_store_is_listed_under_names_that_open(cli, stores, model):
         "ollama:tiny:1b",
         *map(str, paths),
     ]
-    assert {(model["backend"], model["draft"]) for model in models.values()} == {("native", "lookup")}
+    assert {(model["backend"], model["draft"]) for model in models.values()} == {("native", "recycle")}
     assert models["ollama:tiny:1b"]["size"] == file.stat().st_size
     assert [open_checkpoint(name).name for name in models] == [*models]
 

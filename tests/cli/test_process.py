@@ -41,7 +41,7 @@ def test_help_does_not_import_the_engine():
 
 @pytest.mark.parametrize("module", [b"typer", b"numpy"])
 def test_ctrl_c_during_imports(endless, module):
-    with Child("generate", "hi", *endless, python=["-X", "importtime"]) as child:
+    with Child("generate", "hi", *endless, python=["-X", "importtime"], stdin=subprocess.DEVNULL) as child:
         child.read("stderr", until=module)
         child.interrupt()
         assert b"Traceback" not in child.read("stderr")
@@ -49,14 +49,14 @@ def test_ctrl_c_during_imports(endless, module):
 
 
 def test_ctrl_c_during_a_reply(endless):
-    with Child("generate", "hi", *endless) as child:
+    with Child("generate", "hi", *endless, stdin=subprocess.DEVNULL) as child:
         child.read("stdout", until=b"ccc")
         child.interrupt()
         assert (child.wait(), child.read("stderr")) == (130, b"")
 
 
 def test_a_closed_pipe_ends_quietly(endless):
-    with Child("generate", "hi", *endless) as child:
+    with Child("generate", "hi", *endless, stdin=subprocess.DEVNULL) as child:
         child.read("stdout", until=b"ccc")
         child.process.stdout.close()
         assert (child.wait(), child.read("stderr")) == (141, b"")
@@ -64,7 +64,10 @@ def test_a_closed_pipe_ends_quietly(endless):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_one_line(endless):
-    with Path("/dev/full").open("wb") as full, Child("generate", "hi", *endless, stdout=full) as child:
+    with (
+        Path("/dev/full").open("wb") as full,
+        Child("generate", "hi", *endless, stdout=full, stdin=subprocess.DEVNULL) as child,
+    ):
         assert child.read("stderr") == b"error: cannot write the output: No space left on device\n"
         assert child.wait() == 1
 
@@ -76,7 +79,9 @@ def test_no_prompt_on_a_terminal_is_an_error(model):
 
 
 def test_the_figures_get_their_own_line_in_a_shared_pipe(endless):
-    with Child("generate", "hi", *endless, "--max-tokens", 3, stderr=subprocess.STDOUT) as child:
+    with Child(
+        "generate", "hi", *endless, "--max-tokens", 3, stderr=subprocess.STDOUT, stdin=subprocess.DEVNULL
+    ) as child:
         assert child.read("stdout").startswith(b"ccc\n3 tokens")
 
 

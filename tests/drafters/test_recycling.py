@@ -3,6 +3,7 @@
 import pytest
 
 from foredraft import LLM
+from foredraft.bench.trials import run_trial
 from foredraft.drafters import RecyclingSource, recycling
 from tests.native.models import read_tensors, write_tensors
 from tests.support.checkpoints import write_checkpoint
@@ -54,3 +55,15 @@ def test_the_table_is_bounded(bigram, monkeypatch):
     llm = LLM(bigram, draft="recycle", threads=1)
     llm.generate([5], seed=0, **OPTIONS | {"temperature": 2})
     assert table_of(llm).endings == 50
+
+
+def test_a_named_model_comes_before_the_recycling_that_auto_adds(bigram):
+    llm = LLM(bigram, draft=["auto", bigram], draft_weights="original", threads=1)
+    stats = llm.generate([5], seed=0, lookahead=3, **OPTIONS | {"max_tokens": 12}).stats
+    assert stats.accepted == stats.drafted > 6
+
+
+def test_a_benchmarks_trial_recycles_only_what_it_is_allowed_to_remember(bigram):
+    session, options = LLM(bigram, draft="recycle", threads=1)._session, OPTIONS | {"seed": 0, "lookahead": 3}
+    first, cold, warm = (run_trial(session, [5], warm=warm, **options).accepted for warm in (False, False, True))
+    assert 0 < first == cold < warm

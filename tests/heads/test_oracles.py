@@ -93,3 +93,11 @@ def test_the_record_is_what_transformers_drafts(target_of, case):
 def test_a_head_leaves_the_targets_logits_alone(target_of, tmp_path, case):
     grafted, _ = attached(target_of(case), write_case(tmp_path, case))
     assert_same_bits(score(grafted, TEXT), score(load(target_of(case)), TEXT))
+
+
+def test_specforge_numbers_the_layers_outputs(target_of, tmp_path):
+    case, layers = "eagle-3 from specforge", {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
+    assert (
+        drafts(*attached(target_of(case), write_case(tmp_path, case, eagle_config=layers)))
+        == recorded()[case]["drafts"]
+    )

@@ -81,6 +81,7 @@ def test_auto_takes_a_published_head_if_it_fits(target_of, tmp_path, monkeypatch
         ("dflash", {"num_target_layers": 36}, "expects 36 layers, not 8"),
         ("dflash", {"dflash_config": {"mask_token_id": 3, "conv_kernel_size": 2}}, "with conv_kernel_size"),
         ("dflash", {"dflash_config": {"mask_token_id": 304}}, "mask_token_id"),
+        ("dflash", {"markov_rank": 4}, "with markov_rank"),
         ("dflash", {"intermediate_size": 54}, "has shape"),
         ("assistant", {}, "expects Gemma 4"),
         ("mtp", {}, "not of a family with MTP layers"),
@@ -106,6 +107,12 @@ def test_what_cannot_go_with_a_head_is_refused(target_of, tmp_path):
     for second in (other, "self"):
         with pytest.raises(RequestError, match="give one"):
             LLM(target, draft=[head, second])
+
+
+def test_a_head_that_does_not_fit_in_memory_is_refused(target_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.machine.available_memory", lambda: 10**9)
+    with pytest.raises(ModelError, match=r"needs .* of memory"):
+        LLM(target_of("dflash"), draft=write_case(tmp_path, "dflash", intermediate_size=4_000_000))
 
 
 def test_a_head_whose_weights_are_not_numbers_changes_nothing(target_of, tmp_path):

@@ -40,13 +40,19 @@ class Trial:
         return self.first_token_seconds + self.decode_seconds, len(self.token_ids)
 
 
-def run_trial(session: Session, prompt: Prompt, models: Sequence[CountedModel] = (), **options: Any) -> Trial:
-    """Generate with nothing cached, counting the passes of `models`."""
-    with closing(session.stream(prompt, use_cache=False, **options)) as stream:
+def run_trial(
+    session: Session, prompt: Prompt, models: Sequence[CountedModel] = (), *, warm: bool = False, **options: Any
+) -> Trial:
+    """Generate with nothing cached, counting the passes of `models`. Unless `warm`, recycling starts afresh too."""
+    session.engine.scheduler.forget_prefixes()
+    for source in () if warm else session.engine.drafter.sources:
+        source.forget()
+    with closing(session.stream(prompt, **options)) as stream:
         deltas = [next(stream)]
         for model in models:  # the engine runs only while it is asked for output, so no later pass is lost
             model.passes.clear()
         deltas += stream
+    session.engine.scheduler.forget_prefixes()
     result = deltas[-1].result
     assert result is not None
     return Trial(

@@ -77,6 +77,9 @@ class RecyclingSource(DraftSource):
         while len(self._table) > MOST_ENDINGS:
             self._table.popitem(last=False)
 
+    def forget(self) -> None:
+        self._table.clear()
+
     def rank(self, questions: Sequence[Question]) -> list[list[list[Guess]]]:
         return [[self._guesses(each.generation, branch, each.count) for branch in each.branches] for each in questions]
 

@@ -110,5 +110,8 @@ class DraftSource(ABC):
     def study(self, generation: Generation, draft: Draft, logits: Array) -> None:
         """Shows any source the target's logits before they are verified: a row for ROOT, then one for each node."""
 
+    def forget(self) -> None:
+        """Drop what it has kept of earlier texts."""
+
     def probe(self, generation: Generation) -> None:
         """Update the calibration of an idle source. A hinter need not: it is tried for the round instead."""

@@ -110,7 +110,7 @@ class DraftLoader:
         origin, head = self.placement.origin, None
         if named := next((placement for placement in self.named.values() if placement.head), None):
             if named.origin is origin and isinstance(origin, Checkpoint) and not has_mtp(origin):
-                raise ModelError(f"{origin.name} has no MTP layers; give a file that holds them as the draft, or auto")
+                raise ModelError(f"{origin.name} has no MTP layers; give their own GGUF file as the draft, or use auto")
             head = self.backends.attach(named, self.placement, self.running)
         elif "auto" in self.settings.drafts and "self" not in self.settings.drafts:
             head = self._automatic_head()
@@ -139,6 +139,7 @@ class DraftLoader:
                 sources += self._automatic()
         if "recycle" in choices and not any(isinstance(source, RecyclingSource) for source in sources):
             sources.append(RecyclingSource())
+        sources.sort(key=lambda source: isinstance(source, RecyclingSource))  # a fixed lookahead takes the first ranker
         if "auto" in choices or "lookup" in choices:
             sources.append(LookupSource())
         return [*sources, PredictionSource()]

@@ -26,8 +26,6 @@ _PUBLISHED = {
     ("gemma4_text", 2816, 30): "google/gemma-4-26B-A4B-it-assistant",
     ("gemma4_text", 5376, 60): "google/gemma-4-31B-it-assistant",
     ("gpt_oss", 2880, 24): "z-lab/gpt-oss-20b-DFlash",
-    ("qwen3", 2560, 36): "z-lab/Qwen3-4B-DFlash-b16",
-    ("qwen3", 4096, 36): "z-lab/Qwen3-8B-DFlash-b16",
     ("qwen3_5_text", 2560, 32): "z-lab/Qwen3.5-4B-DFlash",
     ("qwen3_5_text", 4096, 32): "z-lab/Qwen3.5-9B-DFlash",
 }

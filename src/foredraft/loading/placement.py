@@ -124,10 +124,11 @@ class Backends:
             raise ModelError(
                 f"{origin.name} is a head, which needs its target on the native backend; use another draft"
             )
-        head_for(kind, origin.config, Target(target.origin.config))
+        head = head_for(kind, origin.config, Target(target.origin.config))
         weights = self._settings.draft_weights
         if weights == "auto":
             weights = "int4" if target.origin.quantised or target.weights == "int4" else "int8"
+        self.native.check_head_fits(head, weights, origin.name)
         return Placement(origin, target.max_context, None, weights, draft=True, head=kind)
 
     def attach(self, placement: Placement, target: Placement, running: Deployment) -> AttachedHead:

@@ -34,8 +34,9 @@ class HeadHyperparameters(Hyperparameters):
 
 
 def holds_only_mtp(file: Hyperparameters) -> bool:
-    first = file.drafting_layers().start
-    return file.has_tensor(f"blk.{first}.nextn.eh_proj.weight") and not file.has_tensor("blk.0.attn_norm.weight")
+    if not file.get("nextn_predict_layers") or file.has_tensor("blk.0.attn_norm.weight"):
+        return False
+    return file.has_tensor(f"blk.{file.drafting_layers().start}.nextn.eh_proj.weight")
 
 
 def mtp(file: Hyperparameters) -> Translation:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import KeyValues, Matrix, Value
-from foredraft.models.heads.head import Head, Target
+from foredraft.models.heads.head import Head, Target, inputs_after
 from foredraft.models.settings import FULL, SLIDING, Unsupported, size
 
 _LONGEST_BLOCK = 64
-_LATER_FEATURES = ("conv_kernel_size", "selector_rank", "attention_value_scale", "use_swa")
+_LATER_FEATURES: tuple[str, ...] = ("conv_kernel_size", "selector_rank", "attention_value_scale", "use_swa")
+_LATER_FEATURES += ("projector_type", "markov_rank", "shift_label", "sample_from_anchor")
 
 
 def dflash(config: Config, target: Target, tensors: Container[str]) -> Head:
@@ -21,6 +23,8 @@ def dflash(config: Config, target: Target, tensors: Container[str]) -> Head:
         raise Unsupported(config, f"a DFlash head with {later[0]}", ["the first version's layers"])
     graft, net = (Decoder(config, {"head_dim": 128}) for _ in range(2))
     layers = config.integer("num_target_layers", default=None)
+    if layers == target.layers + 1:  # some count the embeddings too
+        layers = target.layers
     target.check(config, width=net.width, vocab_size=net.vocab_size, layers=layers)
     kinds, bias = net.layer_types(lambda index: False), config.flag("attention_bias", default=False)
     is_causal = config.flag("is_causal", "causal", default=None)
@@ -43,7 +47,8 @@ def dflash(config: Config, target: Target, tensors: Container[str]) -> Head:
     embeddings = target.embeddings
     if "draft.embed_tokens.weight" in tensors:
         embeddings = Matrix((("draft.embed_tokens.weight", net.vocab_size),), net.width, "tokens")
-    x = net.scale(net.look_up(embeddings), config.number("input_embedding_scale", default=1.0))
+    usual_scale = math.sqrt(net.width) if target.config.model_type.startswith("gemma") else 1.0
+    x = net.scale(net.look_up(embeddings), config.number("input_embedding_scale", default=usual_scale))
     for layer, kind in zip((f"draft.{layer}" for layer in net.layers), kinds, strict=True):
         store(graft, layer, kind, context)
         normed = net.norm(f"{layer}.input_layernorm", x)
@@ -62,7 +67,6 @@ def dflash(config: Config, target: Target, tensors: Container[str]) -> Head:
 
 
 def _read_layers(config: Config, target_layers: int, own_layers: int) -> object:
-    """The config numbers a layer's output, which is the next one's input. By default they are evenly spread."""
+    """By default they are evenly spread."""
     spread = [round(1 + i * (target_layers - 4) / max(own_layers - 1, 1)) for i in range(own_layers)]
-    layers = config.get("target_layer_ids") or (spread if own_layers > 1 else [target_layers // 2])
-    return [layer + 1 if type(layer) is int else layer for layer in layers] if isinstance(layers, list) else layers
+    return inputs_after(config.get("target_layer_ids") or (spread if own_layers > 1 else [target_layers // 2]))

@@ -7,7 +7,7 @@ from collections.abc import Container
 from foredraft.checkpoint import Config
 from foredraft.models.blocks import Decoder
 from foredraft.models.graph import KeyValues, Matrix, Value
-from foredraft.models.heads.head import Head, Target, chained
+from foredraft.models.heads.head import Head, Target, chained, inputs_after
 from foredraft.models.settings import SLIDING, Unsupported, size
 
 _LAYER = "draft.layers.0"
@@ -33,7 +33,7 @@ def eagle3(config: Config, target: Target, tensors: Container[str]) -> Head:
     if len(sizes.layers) != 1:
         raise Unsupported(config, f"an EAGLE-3 head of {len(sizes.layers)} layers", ["one"])
     target.check(config, width=size(config, "target_hidden_size", default=sizes.width), vocab_size=sizes.vocab_size)
-    layers = config.get(_LAYERS_KEY) or config.section("eagle_config").get(_LAYERS_KEY)
+    layers = config.get(_LAYERS_KEY) or inputs_after(config.section("eagle_config").get(_LAYERS_KEY))
     tapped = target.hidden_at(config, layers or [2, target.layers // 2, target.layers - 3])
     embeddings = target.embeddings
     if sizes.width != target.width or (flag("embed_requires_grad") and "draft.embed_tokens.weight" in tensors):

@@ -84,6 +84,11 @@ class Target:
         return Matrix((("draft.lm_head.weight", tokens),), net.width, "tokens")
 
 
+def inputs_after(layers: object) -> object:
+    """SpecForge and DFlash number a layer's output, which is the next one's input."""
+    return [layer + 1 if type(layer) is int else layer for layer in layers] if isinstance(layers, list) else layers
+
+
 def chained(
     target: Target, new: Callable[[], Decoder], hidden: Callable[[Decoder], Value], forward: Forward, output: Matrix
 ) -> Head:

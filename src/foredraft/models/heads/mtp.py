@@ -27,7 +27,9 @@ def mtp(config: Config, target: Target, tensors: Container[str]) -> Head:
     own = config.section("text_config") if config.get("text_config") else config
     width, vocab_size = own.integer("hidden_size", default=0), own.integer("vocab_size", default=0)
     target.check(config, width=width or target.width, vocab_size=vocab_size or target.graph.vocab_size)
-    name = "draft" if "draft.fc.weight" in tensors else "draft.mtp"
+    if "draft.fc.weight" in tensors:
+        raise ModelError(f"{config.source} is in MLX's layout, whose norms differ; use the MTP layer's GGUF file")
+    name = "draft.mtp"
     layer, feed_forwards = f"{name}.layers.0", {}
 
     def new() -> Decoder:
