@@ -106,7 +106,9 @@ class Run:
             for contender in in_turn(self._contenders, number):
                 on_progress(count, total, f"{name} {index + 1}/{len(workload.cases)}, {contender.name}")
                 options = workload.options | {"seed": index, "lookahead": contender.lookahead}
-                trials[contender.name] = run_trial(self._sessions[contender.draft], prompt, self._models, **options)
+                trials[contender.name] = run_trial(
+                    self._sessions[contender.draft], prompt, self._models, warm=False, **options
+                )
                 count += 1
             yield Turn(name, index, trials)
 

@@ -10,6 +10,7 @@ from foredraft.sampling import arrays
 
 # Weights are relative to the likeliest token's. A real model's nucleus mostly lies above the first floor.
 _NUCLEUS_FLOORS = (2.0**-8, 2.0**-12, 2.0**-16, 0.0)
+_SCREENED_ROWS = 64
 
 
 def highest(scores: Array) -> float:
@@ -35,13 +36,21 @@ def _checked(score: float) -> float:
 def best(scores: Array, count: int) -> Array:
     """The indices of the `count` highest scores, rising."""
     count = min(count, len(scores))
-    cutoff = arrays.kth_largest(scores, count)
+    cutoff = arrays.kth_largest(_contenders(scores, count), count)
     kept = arrays.true_indices(scores >= cutoff)
     if len(kept) > count:
         tied = scores[kept] == cutoff
         room = count - (len(kept) - int(tied.sum()))
         kept = kept[~tied | (tied.cumsum(0) <= room)]
     return kept
+
+
+def _contenders(scores: Array, count: int) -> Array:
+    """Few scores, among which are the `count` highest. NumPy partitions a mostly ruled-out row slowly."""
+    if arrays.on_device(scores) or len(scores) < 4 * _SCREENED_ROWS * max(count, _SCREENED_ROWS):
+        return scores
+    peaks = scores[: len(scores) - len(scores) % _SCREENED_ROWS].reshape(_SCREENED_ROWS, -1).max(0)
+    return scores[~(scores < arrays.kth_largest(peaks, count))]
 
 
 def ranked(scores: Array, count: int) -> Array:
