@@ -1,5 +1,5 @@
 # The stand-alone native test under the sanitizers, and on emulated processors.
-.PHONY: sanitize test-emulated
+.PHONY: sanitize test-arm test-emulated
 
 ARM_CXX ?= aarch64-linux-gnu-g++
 
@@ -26,16 +26,18 @@ sanitize:
 	$(FIXED_ADDRESSES) build/thread/self_test
 
 # Each run names the instruction set that must be chosen on that processor.
-test-emulated:
+test-arm:
 	$(call need,cmake,cmake)
 	$(call need,$(ARM_CXX),g++-aarch64-linux-gnu)
 	$(call need,qemu-aarch64,qemu-user)
 	$(call build_self_test,arm,$(ARM_OPTIONS))
 	qemu-aarch64 -cpu max build/arm/self_test neondot
 	qemu-aarch64 -cpu cortex-a53 build/arm/self_test neon
+
+test-emulated: test-arm
 ifeq ($(shell uname -m),x86_64)
 	$(call need,qemu-x86_64,qemu-user)
 	$(call build_self_test,x86)
 	qemu-x86_64 -cpu Nehalem build/x86/self_test portable
-	qemu-x86_64 -cpu Haswell build/x86/self_test avx2
+	qemu-x86_64 -cpu Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid build/x86/self_test avx2
 endif
