@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from foredraft.errors import ContextLengthError, ForedraftError, GenerationError, ModelError, RequestError
-from foredraft.results import Delta, Result, Stats, TokenLogprob
+from foredraft.results import Delta, Result, Stats, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
     from foredraft.llm import LLM
@@ -21,6 +21,7 @@ __all__ = [
     "Result",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
 ]
 
 if not TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
@@ -40,6 +40,53 @@ class Stats:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
     """Drafted tokens that the request's `prediction` suggested, by whether they were kept."""
+    reasoning_tokens: int = 0
+    """New tokens that belong to thoughts, with their tags."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made. It can be put back as it is in an assistant message's `tool_calls`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+
+
+@dataclass(frozen=True)
+class Markup:
+    """The tags and white space around a thought, as `Result.text` has them."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A piece of a call's arguments. The pieces join to a JSON object, unless the reply was cut off."""
+
+    index: int
+    text: str
+
+
+Part: TypeAlias = Thought | Answer | Markup | CallStart | CallArguments
+"""A piece of a parsed reply, for protocols that stream it in blocks. Parts are not public."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +99,12 @@ class Result:
     prompt_logprobs: list[TokenLogprob | None] | None
     """One per prompt token. The first is None, as nothing predicts it."""
     stats: Stats
+    reasoning: str = ""
+    content: str = ""
+    """The answer: the text without its thoughts and tool calls."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None
+    """The stop string that ended the reply, if one did."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +117,8 @@ class Delta:
     logprobs: list[TokenLogprob] | None
     result: Result | None = None
     """Set on the last delta only."""
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that this round completed."""
+    parts: list[Part] = field(default_factory=list, repr=False)
