@@ -7,6 +7,8 @@ import hashlib
 import re
 from importlib.resources import files
 
+from fastapi import APIRouter, Response
+
 PAGE = files("foredraft.server").joinpath("playground.html").read_text(encoding="utf-8")
 
 
@@ -21,3 +23,13 @@ HEADERS = {
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
+
+PATHS = ("/",)
+"""The page's files, which hold no secret and need no key."""
+
+router = APIRouter()
+
+
+@router.get("/")
+async def _page() -> Response:
+    return Response(PAGE, headers=HEADERS, media_type="text/html")
