@@ -18,7 +18,7 @@ from unittest import mock
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from foredraft.server import Server, Settings, bind
+from foredraft.server import Server, Settings, SingleHost, bind
 from tests.support import scripted
 
 HOST = "127.0.0.1"
@@ -130,14 +130,20 @@ class Command(Endpoint):
 
 
 @contextmanager
-def serving(llm, **settings):
+def serving(llm, names=("tiny",), **settings):
+    """A server of one model in this process."""
+    settings = Settings(**{"max_queue": 256, "drain_seconds": PATIENCE, **settings})
+    with hosting(SingleHost(llm._session, names, settings), settings) as endpoint:
+        yield endpoint
+
+
+@contextmanager
+def hosting(host, settings):
     """A server in this process. Its `stop` does what a signal does, and `stopped` is set once it has ended.
 
     `skip` moves its event loop's clock on, and returns when the timers that fell due have run.
     """
-    server = Server(
-        llm._session, Settings(**{"names": ("tiny",), "max_queue": 256, "drain_seconds": PATIENCE, **settings})
-    )
+    server = Server(host, settings)
     loop, stopped = asyncio.new_event_loop(), threading.Event()
 
     def skip(seconds):

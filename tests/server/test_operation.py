@@ -46,7 +46,7 @@ def test_the_key_admits_and_health_and_the_page_need_none(guarded):
 
 
 def test_a_warning_only_beyond_loopback_without_a_key(server):
-    keyless, keyed = (Settings(("tiny",), 1, 0, api_key=key) for key in (None, KEY))
+    keyless, keyed = (Settings(1, 0, api_key=key) for key in (None, KEY))
     assert all("--api-key" in exposure_warning(host, keyless) for host in ("0.0.0.0", "::"))
     assert not any([exposure_warning(HOST, keyless), exposure_warning("::1", keyless), exposure_warning("::", keyed)])
     assert "warning" not in server.log

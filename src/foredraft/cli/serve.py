@@ -56,12 +56,12 @@ def serve(
         raise typer.BadParameter("give printable ASCII with no spaces", param_hint="'--api-key'")
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ForedraftError(f"serve needs {missing[0]}; {how_to_install('serve')}")
-    from foredraft.server import Server, Settings, bind, is_loopback
+    from foredraft.server import Server, Settings, SingleHost, bind, is_loopback
 
     # Loading can mean a long download, so a port that is taken is reported first.
     with bind(host, port) as listener, model.load() as session:
+        names = tuple(dict.fromkeys(filter(None, served_model_name or []))) or (model.model,)
         settings = Settings(
-            names=tuple(dict.fromkeys(filter(None, served_model_name or []))) or (model.model,),
             max_queue=max_queue,
             drain_seconds=drain_seconds,
             api_key=api_key,
@@ -70,7 +70,7 @@ def serve(
             log_prompts=log_prompts,
         )
         sys.setswitchinterval(_SWITCH_SECONDS)
-        server = Server(session, settings)
+        server = Server(SingleHost(session, names, settings), settings)
         server.run_on(listener)
         if server.stuck:
             report_error("the engine was stuck in a step, so the server is exiting without it")

@@ -6,7 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NoReturn, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -14,7 +14,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from foredraft.engine.session import Session
-from foredraft.errors import shown
 from foredraft.server import playground
 from foredraft.server.bodies import encode_json
 from foredraft.server.chat import chat_exchange
@@ -22,20 +21,20 @@ from foredraft.server.completions import completion_exchange
 from foredraft.server.errors import ApiError
 from foredraft.server.exchange import Exchange, Json
 from foredraft.server.gate import Gate
+from foredraft.server.hosting import Host
 from foredraft.server.intake import Intake
 from foredraft.server.metrics import CONTENT_TYPE, Metrics
 from foredraft.server.replies import Reply
 from foredraft.server.schemas import ChatFields, CompletionFields, GenerationFields, parse
 from foredraft.server.settings import Settings
 from foredraft.server.tools import detect_format
-from foredraft.server.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=GenerationFields)
 
 
-def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Settings) -> FastAPI:
+def create_app(host: Host, metrics: Metrics, settings: Settings) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other sites.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.add_middleware(Gate, settings=settings, metrics=metrics)
@@ -44,25 +43,26 @@ def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Set
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
     started, intake = int(time.time()), Intake()
-    prepare_chat = partial(chat_exchange, call_format=detect_format(session.tokenizer))
+    call_format = cache(detect_format)
+
+    def prepare_chat(fields: ChatFields, session: Session) -> Exchange:
+        return chat_exchange(fields, session, call_format=call_format(session.tokenizer))
 
     def card(name: str) -> Json:
-        if name not in settings.names:
-            message = f"the model {shown(name)} is not served here; ask for {settings.names[0]}"
-            raise ApiError(message, 404, code="model_not_found", param="model")
-        facts = {"id": name, "object": "model", "created": started, "owned_by": "foredraft"}
-        return facts | {"max_model_len": session.max_context}
+        facts = {"id": host.resolve(name), "object": "model", "created": started, "owned_by": "foredraft"}
+        return facts | {"max_model_len": host.listing(name).max_context}
 
     async def generate(request: Request, kind: type[F], prepare: Callable[[F, Session], Exchange]) -> Reply:
         async with intake.turn(request) as body:
             fields = await intake.in_thread(partial(parse, kind, body))
-            fields.model = card(fields.model or settings.names[0])["id"]
-            worker.check_room(fields.choice_count)
-            exchange = await intake.in_thread(partial(prepare, fields, session))
+            async with host.use(fields.model) as hosted:
+                fields.model = hosted.name
+                hosted.worker.check_room(fields.choice_count)
+                exchange = await intake.in_thread(partial(prepare, fields, hosted.session))
         if settings.log_prompts:
             given = fields.model_dump(include={"messages", "prompts"}, exclude_defaults=True)
             logger.info("%s: %s", exchange.id, json.dumps(given, ensure_ascii=False))
-        return Reply(exchange, worker, settings.keep_alive_seconds)
+        return Reply(exchange, hosted, settings.keep_alive_seconds)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -74,7 +74,7 @@ def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Set
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [card(name) for name in settings.names]})
+        return _json({"object": "list", "data": [card(name) for name in host.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
@@ -82,7 +82,7 @@ def create_app(session: Session, worker: Worker, metrics: Metrics, settings: Set
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        worker.check_health()
+        host.check_health()
         return _json({"status": "ok"})
 
     @app.get("/metrics")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -38,7 +39,8 @@ _FROM_OCCUPANCY: dict[str, tuple[str, Callable[[Occupancy], float]]] = {
 class Metrics:
     """The server's counters, gauges and histograms. Any thread may use them."""
 
-    def __init__(self, occupancy: Callable[[], Occupancy]) -> None:
+    def __init__(self, occupancy: Callable[[], Sequence[Occupancy]]) -> None:
+        """`occupancy` has an entry for each model."""
         self._occupancy = occupancy
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
@@ -53,6 +55,8 @@ class Metrics:
         )
         self._ended = self._counter("request_success", "Choices that have ended, by why.", "finished_reason")
         self._responses = self._counter("http_responses", "HTTP responses by status.", "status")
+        self._loaded = Gauge(_PREFIX + "model_loaded", "1 while a model is loaded.", ["model"], registry=self._registry)
+        self._loads = self._counter("model_loads", "Attempts to load a model, by how they ended.", "model", "outcome")
         self._first_token = self._histogram("time_to_first_token_seconds", "From joining the queue to a first token.")
         self._latency = self._histogram("e2e_request_latency_seconds", "From joining the queue to the last token.")
 
@@ -76,8 +80,18 @@ class Metrics:
     def responded(self, status: int) -> None:
         self._responses.labels(status).inc()
 
+    def loaded(self, model: str) -> None:
+        self._loads.labels(model, "loaded").inc()
+        self._loaded.labels(model).set(1)
+
+    def failed_to_load(self, model: str) -> None:
+        self._loads.labels(model, "failed").inc()
+
+    def unloaded(self, model: str) -> None:
+        self._loaded.labels(model).set(0)
+
     def exposition(self) -> bytes:
-        occupancy = self._occupancy()
+        occupancy = Occupancy(*map(sum, zip(*map(astuple, self._occupancy()), strict=True)))
         for gauge, read in self._gauges.items():
             gauge.set(read(occupancy))
         return generate_latest(self._registry)

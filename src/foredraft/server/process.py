@@ -13,14 +13,12 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from foredraft.engine.session import Session
 from foredraft.errors import ForedraftError, shown
 from foredraft.server.app import create_app
 from foredraft.server.connections import Connection
 from foredraft.server.errors import ApiError
-from foredraft.server.metrics import Metrics
+from foredraft.server.hosting import Host
 from foredraft.server.settings import Settings
-from foredraft.server.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -62,15 +60,15 @@ def exposure_warning(host: str, settings: Settings) -> str | None:
 class Server(uvicorn.Server):
     """A uvicorn server that sleeps while idle, and lets requests finish before it stops."""
 
-    def __init__(self, session: Session, settings: Settings) -> None:
-        metrics = Metrics(session.occupancy)
+    def __init__(self, host: Host, settings: Settings) -> None:
         self.signal: int | None = None
         """The signal that stopped the server."""
         self._settings = settings
-        self._worker = Worker(session, metrics, settings.max_queue)
+        self._names = dict.fromkeys(host.listing(name).names[0] for name in host.names)
+        self._worker = host.worker
         self._stopping = asyncio.Event()
         config = uvicorn.Config(
-            create_app(session, self._worker, metrics, settings),
+            create_app(host, host.metrics, settings),
             http=Connection,
             lifespan="off",
             ws="none",
@@ -119,7 +117,7 @@ class Server(uvicorn.Server):
         (listener,) = self.servers[0].sockets
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        logger.info("Serving %s at %s/v1, with a playground at %s", self._settings.names[0], url, url)
+        logger.info("Serving %s at %s/v1, with a playground at %s", ", ".join(self._names), url, url)
         await self._stopping.wait()
         # asyncio strands a connection that it is still setting up when its listener closes.
         asyncio.get_running_loop().remove_reader(listener.fileno())

@@ -14,7 +14,8 @@ from foredraft.results import Delta
 from foredraft.server.bodies import encode_json
 from foredraft.server.errors import ApiError, api_error
 from foredraft.server.exchange import Exchange, Json
-from foredraft.server.worker import Job, Worker
+from foredraft.server.hosting import Hosted
+from foredraft.server.worker import Job
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +33,12 @@ _MOST_TAKEN = 128
 
 
 class Reply(Response):
-    def __init__(self, exchange: Exchange, worker: Worker, keep_alive_seconds: float) -> None:
+    def __init__(self, exchange: Exchange, hosted: Hosted, keep_alive_seconds: float) -> None:
         super().__init__()
         self._exchange = exchange
-        self._worker = worker
+        self._worker = hosted.worker
         self._keep_alive_seconds = keep_alive_seconds
-        self._job = Job(exchange.choices, exchange.live)
+        self._job = Job(hosted.session, exchange.choices, exchange.live)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._worker.running(self._job):

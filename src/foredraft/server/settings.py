@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Settings:
-    names: tuple[str, ...]
-    """What clients may call the model. The first is the default."""
     max_queue: int
     """The most choices that may be running or waiting."""
     drain_seconds: float
@@ -19,3 +19,5 @@ class Settings:
     log_prompts: bool = False
     keep_alive_seconds: float = 5.0
     """The longest that a stream stays silent."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Keywords of `Session.options`, for requests that do not give them."""

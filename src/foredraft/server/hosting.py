@@ -1,0 +1,125 @@
+"""The models that a server offers, as its routes see them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.checkpoint.layout import OLLAMA_PREFIX
+from foredraft.engine.session import Session
+from foredraft.errors import shown
+from foredraft.server.errors import ApiError
+from foredraft.server.metrics import Metrics
+from foredraft.server.settings import Settings
+from foredraft.server.worker import Worker
+
+_MOST_SUGGESTED = 8
+
+
+@dataclass(eq=False)
+class Listing:
+    """What is known of a model whether or not it is loaded."""
+
+    names: tuple[str, ...]
+    """What clients may call it."""
+    max_context: int
+    """Memory may cut it short once the model is loaded."""
+    parameters: int
+    weight_bytes: int
+    loaded: bool = False
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A model that is ready for requests."""
+
+    name: str
+    """The one of its names that was asked for."""
+    session: Session
+    worker: Worker
+    defaults: Mapping[str, Any]
+    """Keywords of `Session.options`, from the flags."""
+
+    def keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's keywords for `Session.options`, with the defaults for those that are missing or None."""
+        own = {name: value for name, value in given.items() if value is not None}
+        keywords, variables = {**self.defaults, **own}, dict(self.defaults.get("chat_template_kwargs", {}))
+        asked = own.get("chat_template_kwargs", {})
+        if not isinstance(asked, Mapping):  # the session refuses it
+            return keywords
+        # There are two ways to say how much to think, and a request that uses either overrides both.
+        if "reasoning_effort" in own or {"reasoning_effort", "enable_thinking"} & asked.keys():
+            variables = {k: v for k, v in variables.items() if k not in ("reasoning_effort", "enable_thinking")}
+            keywords["reasoning_effort"] = own.get("reasoning_effort")
+        if "max_tokens" not in own and isinstance(least := own.get("min_tokens"), int) and "max_tokens" in keywords:
+            keywords["max_tokens"] = max(keywords["max_tokens"], least)
+        keywords["chat_template_kwargs"] = {**variables, **asked} or None
+        return {name: value for name, value in keywords.items() if value is not None}
+
+
+class Host(ABC):
+    """The names, the queue and the metrics of a server. Call it from the event loop only."""
+
+    def __init__(self, listings: Sequence[Listing], settings: Settings) -> None:
+        """The last listing is the default."""
+        self.metrics = Metrics(lambda: self.worker.occupancy())
+        self.worker: Worker = Worker(self.metrics, settings.max_queue, max(each.parameters for each in listings))
+        self._listings = {name: listing for listing in listings for name in listing.names}
+        self.names = tuple(self._listings)
+        self.default = listings[-1].names[0]
+        """The name of the model for a request that gives none."""
+        self._defaults = settings.defaults
+
+    def resolve(self, name: str | None) -> str:
+        """The one of `names` that a request means, or a 404. This is all that is ever done with a client's name."""
+        if not name or name in self._listings:
+            return name or self.default
+        if known := next((known for known in self.names if _bare(known) == _bare(name)), None):
+            return known
+        choices = " or ".join(self.names) if len(self.names) <= _MOST_SUGGESTED else "one that /v1/models lists"
+        message = f"the model {shown(name)} is not served here; ask for {choices}"
+        raise ApiError(message, 404, code="model_not_found", param="model")
+
+    def listing(self, name: str | None) -> Listing:
+        """This never loads a model."""
+        return self._listings[self.resolve(name)]
+
+    def check_health(self) -> None:
+        self.worker.check_health()
+
+    @asynccontextmanager
+    async def use(self, name: str | None) -> AsyncIterator[Hosted]:
+        """The model, which stays loaded while the block lasts. Entering may take as long as loading does."""
+        name = self.resolve(name)
+        async with self._holding(self._listings[name]) as session:
+            yield Hosted(name, session, self.worker, self._defaults)
+
+    @property
+    def loading(self) -> bool:
+        """Whether a thread is busy loading a model. Nothing can stop it."""
+        return False
+
+    @abstractmethod
+    def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]: ...
+
+
+class SingleHost(Host):
+    """A host of one model, which is loaded already and stays so."""
+
+    def __init__(self, session: Session, names: tuple[str, ...], settings: Settings) -> None:
+        model = session.engine.target
+        super().__init__([Listing(names, session.max_context, model.parameters, model.weight_bytes, True)], settings)
+        self._session = session
+        self.worker.adopt(session)
+        self.metrics.loaded(self.default)
+
+    def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]:
+        return nullcontext(self._session)
+
+
+def _bare(name: str) -> str:
+    """Ollama's clients know nothing of our prefix, and add a tag to a name that has none."""
+    return name.removeprefix(OLLAMA_PREFIX).removesuffix(":latest")
