@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.checkpoint.layout import OLLAMA_PREFIX
+from foredraft.drafters import PredictionSource
 from foredraft.engine.session import Session
 from foredraft.errors import shown
 from foredraft.server.errors import ApiError
@@ -30,6 +31,14 @@ class Listing:
     parameters: int
     weight_bytes: int
     loaded: bool = False
+    has_chat_template: bool | None = None
+    """This and the next are None until it has been loaded once."""
+    has_draft: bool | None = None
+
+    def mark_loaded(self, session: Session) -> None:
+        self.loaded, self.max_context, self.has_chat_template = True, session.max_context, session.has_chat_template
+        guesses = any(not isinstance(source, PredictionSource) for source in session.engine.drafter.sources)
+        self.has_draft = guesses and session.options({}).lookahead != 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,11 @@ class Host(ABC):
         """Whether a thread is busy loading a model. Nothing can stop it."""
         return False
 
+    def _welcome(self, listing: Listing, session: Session) -> None:
+        self.worker.adopt(session)
+        self.metrics.loaded(listing.names[0])
+        listing.mark_loaded(session)
+
     @abstractmethod
     def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]: ...
 
@@ -111,10 +125,10 @@ class SingleHost(Host):
 
     def __init__(self, session: Session, names: tuple[str, ...], settings: Settings) -> None:
         model = session.engine.target
-        super().__init__([Listing(names, session.max_context, model.parameters, model.weight_bytes, True)], settings)
+        listing = Listing(names, session.max_context, model.parameters, model.weight_bytes)
+        super().__init__([listing], settings)
         self._session = session
-        self.worker.adopt(session)
-        self.metrics.loaded(self.default)
+        self._welcome(listing, session)
 
     def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]:
         return nullcontext(self._session)
