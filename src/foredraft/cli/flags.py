@@ -16,6 +16,7 @@ from foredraft.cli.inputs import argument_text, read_file
 
 if TYPE_CHECKING:
     from foredraft.engine.session import Session
+    from foredraft.loading import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FALLBACK_TEMPERATURE = 0.7
@@ -70,15 +71,22 @@ class ModelFlags:
         if (self.tensor_parallel or 1) > 1 and machine.job().rank:
             self.load()
 
-    def load(self) -> "Session":
+    def settings(self) -> "Settings":
         drafts = self.draft or ["none" if values.lookahead(self.lookahead) == 0 else "auto"]
         arguments: dict[str, Any] = dataclasses.asdict(self) | {
             "draft": drafts[0] if len(drafts) == 1 else drafts,
             "lookahead": values.lookahead(self.lookahead),
         }
-        from foredraft.loading import Settings, load  # numpy and the kernels would slow --help down
+        del arguments["model"]
+        from foredraft.loading import Settings  # numpy and the kernels would slow --help down
 
-        return load(arguments.pop("model"), Settings(**arguments))
+        return Settings(**arguments)
+
+    def load(self) -> "Session":
+        settings = self.settings()
+        from foredraft.loading import load
+
+        return load(self.model, settings)
 
 
 @dataclass(frozen=True)
