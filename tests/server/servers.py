@@ -92,7 +92,7 @@ class Command(Endpoint):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         )
         try:
-            super().__init__(int(self.logged(r"Serving \S+ at http://127.0.0.1:(\d+)/v1")[1]), key)
+            super().__init__(int(self.logged(r"Serving .+ at http://127.0.0.1:(\d+)/v1")[1]), key)
         except BaseException:
             self.__exit__()
             raise

@@ -6,7 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -43,7 +43,7 @@ def create_app(host: Host, metrics: Metrics, settings: Settings) -> FastAPI:
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
     started, intake = int(time.time()), Intake()
-    call_format = cache(detect_format)
+    call_format = detect_format
 
     def prepare_chat(fields: ChatFields, session: Session) -> Exchange:
         return chat_exchange(fields, session, call_format=call_format(session.tokenizer))
@@ -55,10 +55,10 @@ def create_app(host: Host, metrics: Metrics, settings: Settings) -> FastAPI:
     async def generate(request: Request, kind: type[F], prepare: Callable[[F, Session], Exchange]) -> Reply:
         async with intake.turn(request) as body:
             fields = await intake.in_thread(partial(parse, kind, body))
-            async with host.use(fields.model) as hosted:
-                fields.model = hosted.name
-                hosted.worker.check_room(fields.choice_count)
-                exchange = await intake.in_thread(partial(prepare, fields, hosted.session))
+        hosted = await request.scope["fastapi_middleware_astack"].enter_async_context(host.use(fields.model))
+        fields.model = hosted.name
+        hosted.worker.check_room(fields.choice_count)
+        exchange = await intake.in_thread(partial(prepare, fields, hosted.session))
         if settings.log_prompts:
             given = fields.model_dump(include={"messages", "prompts"}, exclude_defaults=True)
             logger.info("%s: %s", exchange.id, json.dumps(given, ensure_ascii=False))
