@@ -1,11 +1,11 @@
 """Headless Chromium, driven over its DevTools pipe: JSON messages that each end in a zero byte."""
 
-import base64
 import json
 import os
 import select
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 from tests.server.servers import PATIENCE, eventually
 
@@ -15,6 +15,17 @@ _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --remote-debugging-pipe"
 )
+
+# The text that runs off the screen, outside any box that may scroll, or is drawn under 11 px.
+_UNREADABLE = """[...document.querySelectorAll("body *")].filter((it) => {
+  const hasText = [...it.childNodes].some((node) => node.data?.trim()) && !it.matches("title");
+  if (!hasText || !it.checkVisibility()) return false;
+  const range = document.createRange();
+  range.selectNodeContents(it);
+  const { left, right } = range.getBoundingClientRect(), edge = it.ownerSVGElement?.getBoundingClientRect().right;
+  const size = parseFloat(getComputedStyle(it).fontSize) * (it.ownerSVGElement?.getScreenCTM().a ?? 1);
+  return size < 11 || (!it.closest(%s) && (left < 0 || right > (edge ?? 360)));
+}).map((it) => it.textContent)"""
 
 
 class Browser:
@@ -37,6 +48,7 @@ class Browser:
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
         return self
 
     def __exit__(self, *exception):
@@ -53,7 +65,7 @@ class Browser:
         return answer["result"]
 
     def evaluate(self, expression):
-        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True, userGesture=True)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
@@ -78,8 +90,16 @@ class Browser:
     def click(self, selector):
         assert self.of(selector, "!it.disabled && (it.click(), true)") == [True]
 
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
+    @contextmanager
+    def on_phone(self):
+        self.call("Emulation.setDeviceMetricsOverride", width=360, height=740, deviceScaleFactor=1, mobile=True)
+        try:
+            yield
+        finally:
+            self.call("Emulation.clearDeviceMetricsOverride")
+
+    def unreadable(self, scrolling="nothing"):
+        return self.evaluate(_UNREADABLE % json.dumps(scrolling))
 
     def _receive(self):
         while b"\0" not in self._unread:

@@ -89,10 +89,7 @@ def create_app(host: Host, metrics: Metrics, settings: Settings) -> FastAPI:
     async def exposition() -> Response:
         return Response(metrics.exposition(), media_type=CONTENT_TYPE)
 
-    @app.get("/")
-    async def page() -> Response:
-        return Response(playground.PAGE, headers=playground.HEADERS, media_type="text/html")
-
+    app.include_router(playground.router)
     return app
 
 

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.errors import shown
+from foredraft.server import playground
 from foredraft.server.bodies import encode_json
 from foredraft.server.errors import ApiError, api_error
 from foredraft.server.metrics import Metrics
@@ -21,7 +22,7 @@ from foredraft.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = (*playground.PATHS, "/health")
 _LOCAL_ORIGIN = re.compile(
     r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!https?:)[a-z][\w+.-]*://.*"
 )
