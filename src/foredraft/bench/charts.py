@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from rich.cells import cell_len
 from foredraft.bench.intervals import Estimate
 
 MARGIN = 16
-BAR_PITCH = 30
 
+_PHONE = 320
+"""The width that a 360 px screen leaves inside the report's margins."""
 _TICKS = 5
 _CHARACTER = 7.5
 """A generous mean width, since the reader's system chooses the font."""
@@ -79,6 +81,10 @@ class Panels:
         return self.legend[-1][-1] + _LEGEND_PITCH
 
     @property
+    def for_phone(self) -> Panels:
+        return Panels([dataclasses.replace(chart, width=_PHONE) for chart in self.charts])
+
+    @property
     def legend(self) -> list[tuple[Series, int, int]]:
         """Each series with the x and y of its legend entry. Entries wrap at the panels' width."""
         entries, x, y = [], MARGIN, _LEGEND_TOP
@@ -111,13 +117,29 @@ class BarChart:
         return self.axis.label
 
     @property
+    def for_phone(self) -> BarChart:
+        return dataclasses.replace(self, width=_PHONE)
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether each bar's labels go above it, for want of room beside it."""
+        return self.width <= _PHONE
+
+    @property
+    def pitch(self) -> int:
+        return 48 if self.is_stacked else 30
+
+    @property
     def height(self) -> int:
-        return BAR_PITCH * len(self.bars) + 100
+        return self.pitch * len(self.bars) + (136 if self.is_stacked else 100)
 
     @property
     def label_widths(self) -> tuple[int, int]:
         """The widths of the two columns of labels, capped so that the bars keep about half of the chart."""
         groups, names = [_width_of(bar.group) for bar in self.bars], [_width_of(bar.name) for bar in self.bars]
+        if self.is_stacked:
+            group = min(max(groups), self.width // 3)
+            return group, self.width - group - 2 * MARGIN - 56
         return min(max(groups), self.width // 6), min(max(names), self.width // 4)
 
 

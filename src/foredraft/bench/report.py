@@ -9,6 +9,7 @@ import jinja2
 
 from foredraft import machine
 from foredraft.bench import charts, passes, tables
+from foredraft.bench.headline import headline
 from foredraft.bench.plots import PlotName, plots_of
 from foredraft.bench.results import Results, Row
 
@@ -27,6 +28,7 @@ def html_report(results: Results) -> str:
     return HTML_OPENING + _template("report.html").render(
         results=results,
         title=_TITLES[results.experiment],
+        headline=headline(results),
         best=_best(results),
         table=tables.results_table(results),
         plots=plots_of(results),
@@ -53,7 +55,7 @@ def _template(name: str) -> jinja2.Template:
     )
     environment.filters.update(interval=tables.interval, number=tables.number, bytes=machine.format_bytes)
     environment.filters.update(fitted=charts.fitted, prompt_text=_prompt_text)
-    environment.globals.update(MARGIN=charts.MARGIN, BAR_PITCH=charts.BAR_PITCH)
+    environment.globals.update(MARGIN=charts.MARGIN)
     return environment.get_template(name)
 
 
