@@ -100,7 +100,7 @@ def test_an_unreachable_sibling_gives_way_to_the_copy(load, caplog):
 
 @pytest.mark.parametrize(("weight_bytes", "expected"), [(14e9, ["HuggingFaceTB/SmolLM2-135M-Instruct"]), (1e9, [])])
 def test_with_no_copy_a_large_model_drafts_with_another_familys(load, tmp_path, monkeypatch, weight_bytes, expected):
-    monkeypatch.setattr("foredraft.loading.drafts._LARGEST_SELF_SHARE", 0)
+    monkeypatch.setattr("foredraft.loading.automatic._LARGEST_SELF_SHARE", 0)
     stranger = write_checkpoint(tmp_path / "stranger", tokenizer="other")
     llm, asked = load("mistral", 300, weight_bytes=weight_bytes, sibling=stranger)
     assert asked == expected and drafted(llm) == len(expected)

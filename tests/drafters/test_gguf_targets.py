@@ -79,8 +79,8 @@ def test_copies_are_known_by_name_and_the_best_draft_comes_first(stores, target)
 
 
 def test_only_a_float_file_drafts_with_its_own_copy(target, source, monkeypatch, caplog):
-    monkeypatch.setattr("foredraft.loading.drafts._SMALLEST_SELF_DRAFTED", 0)
-    monkeypatch.setattr("foredraft.loading.drafts._LARGEST_SELF_SHARE", 9)
+    monkeypatch.setattr("foredraft.loading.automatic._SMALLEST_SELF_DRAFTED", 0)
+    monkeypatch.setattr("foredraft.loading.automatic._LARGEST_SELF_SHARE", 9)
     greedy(target)
     assert "lookup and recycled tokens" in caplog.text
     greedy(write_gguf(target.with_name("Large-F16.gguf"), source, "f16"))

@@ -9,7 +9,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.core import Array
+from foredraft.core import SHORTLIST_RUN, Array
+from foredraft.sampling import arrays
 
 PAGE_SLOTS = 32
 NO_PAGE = -1
@@ -53,7 +54,14 @@ class Batch:
     """
     step_starts: Integers = field(default_factory=lambda: np.empty(0, np.int64))
     shortlist: Integers = field(default_factory=lambda: np.empty(0, np.int64))
-    """If any, the only runs of SHORTLIST_RUN tokens whose logits are read, rising."""
+    """If any, the only runs of SHORTLIST_RUN tokens to score, rising. Other tokens get minus infinity."""
+
+
+def rule_out_unlisted(logits: Array, shortlist: Sequence[int] | Integers) -> None:
+    if len(shortlist):
+        unlisted = np.ones(-(-logits.shape[1] // SHORTLIST_RUN), bool)
+        unlisted[shortlist] = False
+        arrays.rule_out(logits, unlisted.repeat(SHORTLIST_RUN)[: logits.shape[1]])
 
 
 class PageMemory(Protocol):

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from foredraft.backends.executor import Batch, Executor
+from foredraft.backends.executor import Batch, Executor, rule_out_unlisted
 from foredraft.backends.pages import PagePool, pages_for
 from foredraft.backends.paging import PagedCache
-from foredraft.core import SHORTLIST_RUN, Array, Feed
+from foredraft.core import Array, Feed
 from foredraft.models import Graph
 
 SomeExecutor = TypeVar("SomeExecutor", bound=Executor, covariant=True)
@@ -61,7 +61,11 @@ class GraphModel(Generic[SomeExecutor]):
             cache.add(feed, own)
             cache.slide()
         bounds = pairwise(accumulate((len(feed.want) for feed in feeds), initial=0))
-        return [_listed(logits[start:stop], feed.shortlist) for feed, (start, stop) in zip(feeds, bounds, strict=True)]
+        shares = [logits[start:stop] for start, stop in bounds]
+        for feed, share in zip(feeds, shares, strict=True):
+            if len(feed.shortlist) != len(batch.shortlist):  # so that its guesses do not depend on the other feeds
+                rule_out_unlisted(share, feed.shortlist)
+        return shares
 
     def _batch(self, caches: Sequence[PagedCache], feeds: Sequence[Feed], positions: Sequence[list[int]]) -> Batch:
         tokens: list[int] = []
@@ -87,11 +91,3 @@ class GraphModel(Generic[SomeExecutor]):
         rows = tokens, [*chain(*positions)], slots, row_starts
         lists = *rows, want, lengths, parents, parent_starts, tables, page_starts
         return Batch(*(np.array(values, np.int64) for values in lists))
-
-
-def _listed(logits: Array, shortlist: Sequence[int]) -> Array:
-    if len(shortlist):
-        unlisted = np.ones(-(-logits.shape[1] // SHORTLIST_RUN), bool)
-        unlisted[shortlist] = False
-        np.copyto(logits, -np.inf, where=unlisted.repeat(SHORTLIST_RUN)[: logits.shape[1]])
-    return logits

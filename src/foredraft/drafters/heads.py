@@ -16,6 +16,7 @@ from foredraft.drafters.target import TargetState
 from foredraft.drafters.vocabulary import Vocabulary
 
 _COMMON_RUNS, _RECENT_RUNS = 24_576 // SHORTLIST_RUN, 256
+LONGEST_SHORTLIST = (_COMMON_RUNS + _RECENT_RUNS) * SHORTLIST_RUN
 _RECENT_TOKENS = 8192
 _MOST_SKIPPED = 2
 """A row needs its parent's, so each token that lookup drafted costs a step too. No longer run of those is followed."""
@@ -47,7 +48,7 @@ class HeadSource(SelfSource):
     def __init__(self, step: Model, vocabulary: Vocabulary, target: TargetState, *, trimmed: bool) -> None:
         super().__init__(step, target)
         self.vocabulary = vocabulary
-        self.trimmed = trimmed and step.vocab_size > (_COMMON_RUNS + _RECENT_RUNS) * SHORTLIST_RUN
+        self.trimmed = trimmed
         self._shortlists: dict[Generation, Shortlist] = {}
         self._probed: dict[Generation, tuple[int, Array]] = {}
         """The position and logits of a probe whose token has yet to come."""

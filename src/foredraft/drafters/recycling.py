@@ -19,7 +19,7 @@ from foredraft.errors import GenerationError
 from foredraft.sampling import likeliest
 
 MOST_ENDINGS = 1 << 15
-"""At under a kilobyte each. Those that were seen longest ago go first."""
+"""A full table takes about 53 MB. Those that were seen longest ago go first."""
 _LONGEST_ENDING = 3
 _SUCCESSORS = 12
 _LEAST_SHARE = 0.15

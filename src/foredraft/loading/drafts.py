@@ -5,13 +5,12 @@ from __future__ import annotations
 import difflib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-from foredraft import machine
 from foredraft.backends import Deployment
-from foredraft.backends.cpu import CpuBackend
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.checkpoint.heads import MTP
 from foredraft.core import Array
@@ -29,11 +28,11 @@ from foredraft.drafters import (
     UserSource,
 )
 from foredraft.errors import ModelError, RequestError, shown
-from foredraft.loading.heads import AttachedHead, published_head
+from foredraft.loading.automatic import Candidates
+from foredraft.loading.heads import AttachedHead
 from foredraft.loading.opened import OpenedModel, UsersModel, read_tokenizer
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import LoadedModel, Settings
-from foredraft.loading.siblings import sibling_of, stranger_for
 from foredraft.models.heads import has_mtp
 from foredraft.sampling import to_host
 from foredraft.text import Tokenizer
@@ -41,10 +40,10 @@ from foredraft.text import Tokenizer
 log = logging.getLogger("foredraft")
 
 _KEYWORDS = ("auto", "none", "lookup", "recycle", "self", "mtp")
-_SMALLEST_SELF_DRAFTED = 600_000_000
-"""In bytes. A smaller target's step is too much overhead for an int4 copy to be several times faster."""
-_LARGEST_SELF_SHARE = 0.4
+_DESCRIPTIONS = {"mtp": "the model's MTP layer", "self": "an int4 copy of the model"}
 _MOST_PADDING = 0.02
+
+Loaded = TypeVar("Loaded")
 
 
 def place_named_drafts(settings: Settings, backends: Backends, target: Placement) -> dict[object, Placement]:
@@ -70,15 +69,6 @@ def place_named_drafts(settings: Settings, backends: Backends, target: Placement
     return named
 
 
-def copy_pays(target: Checkpoint, target_bytes: int, native: CpuBackend) -> bool:
-    """Whether an int4 copy is a good draft for a target that reads `target_bytes` in a pass."""
-    if target.quantised:
-        return False
-    needed, available = native.memory_needed(target, "int4", copy=True), machine.available_memory()
-    fits = available is None or 2 * needed <= available  # as much again stays free for caches
-    return fits and target_bytes >= _SMALLEST_SELF_DRAFTED and needed <= _LARGEST_SELF_SHARE * target_bytes
-
-
 def _open_draft(name: str | os.PathLike[str]) -> Checkpoint:
     try:
         return open_checkpoint(name)
@@ -87,6 +77,19 @@ def _open_draft(name: str | os.PathLike[str]) -> Checkpoint:
         if not close or "/" in str(name) or Path(name).exists():
             raise
         raise ModelError(f"there is no draft {shown(str(name))}; did you mean {close[0]}?") from error
+
+
+def _first_that_loads(kind: str, names: Iterable[str], load: Callable[[str], tuple[Loaded, str]]) -> Loaded | None:
+    """`load` also gives the name of what it found, which may be a local copy."""
+    for name in names:
+        try:
+            loaded, found = load(name)
+        except ModelError as error:
+            log.warning("Carrying on without the draft %s, %s: %s", kind, _DESCRIPTIONS.get(name, name), error)
+        else:
+            log.info("Drafting with %s and lookup.", _DESCRIPTIONS.get(found, found))
+            return loaded
+    return None
 
 
 class _TranslatedOnHost(TranslatedVocabulary):
@@ -112,8 +115,8 @@ class DraftLoader:
             if named.origin is origin and isinstance(origin, Checkpoint) and not has_mtp(origin):
                 raise ModelError(f"{origin.name} has no MTP layers; give their own GGUF file as the draft, or use auto")
             head = self.backends.attach(named, self.placement, self.running)
-        elif "auto" in self.settings.drafts and "self" not in self.settings.drafts:
-            head = self._automatic_head()
+        elif "auto" in self.settings.drafts:
+            head = _first_that_loads("head", self._candidates.heads(), self._automatic_head)
         if head is None:
             return self
         return replace(self, head=head, running=head.target, target=replace(self.target, model=head.target.model))
@@ -125,6 +128,7 @@ class DraftLoader:
             if choices != ["none"]:
                 log.warning("%s decodes without drafts: %s.", self.placement.origin.name, reason)
             return []
+        recycles = "recycle" in choices
         for choice in [choice for index, choice in enumerate(choices) if choice not in choices[:index]]:
             if isinstance(choice, UserDrafter):
                 sources.append(UserSource(choice, self.target))
@@ -135,98 +139,48 @@ class DraftLoader:
                 )
             elif choice == "self":
                 sources.append(self._self_copy())
+            elif choice == "auto" and self.head:
+                sources += [] if any(each.head for each in self.named.values()) else [self.head.source(self.target)]
             elif choice == "auto":
-                sources += self._automatic()
-        if "recycle" in choices and not any(isinstance(source, RecyclingSource) for source in sources):
+                found = _first_that_loads("model", self._candidates.models(), self._automatic_model)
+                sources += [found] if found else []
+                recycles |= not found and self._falls_back_on_recycling()
+        if recycles:  # after the other rankers, since a fixed lookahead takes the first
             sources.append(RecyclingSource())
-        sources.sort(key=lambda source: isinstance(source, RecyclingSource))  # a fixed lookahead takes the first ranker
         if "auto" in choices or "lookup" in choices:
             sources.append(LookupSource())
         return [*sources, PredictionSource()]
 
     def sibling(self) -> str | None:
         """The draft model that `auto` would choose, if there is one."""
-        name = self._published_sibling()
-        return name and next((placement.origin.name for placement, _ in self._nearby(name)), name)
+        name = self._candidates.sibling()
+        return nearby[0].origin.name if name and (nearby := self._candidates.nearby(name)) else name
 
-    def _published_sibling(self) -> str | None:
-        return sibling_of(self.placement.origin, self.target.model.parameters, chat=self.tokenizer.has_chat_template)
+    @property
+    def _candidates(self) -> Candidates:
+        return Candidates(self.backends, self.placement, self.running, self.tokenizer, "self" in self.settings.drafts)
 
-    def _automatic_head(self) -> AttachedHead | None:
-        """The checkpoint's own MTP layers, or else a published head."""
-        origin, backends = self.placement.origin, self.backends
-        if self.running.backend != "native" or not isinstance(origin, Checkpoint):
-            return None
-        published = published_head(origin, chat=self.tokenizer.has_chat_template)
-        for name in filter(None, ["mtp" if has_mtp(origin) else None, published]):
-            described = "the model's MTP layer" if name == "mtp" else name
-            try:
-                placement = backends.place_head(MTP, origin, self.placement) if name == "mtp" else self._place(name)
-                head = backends.attach(placement, self.placement, self.running) if placement.head else None
-            except ModelError as error:
-                log.warning("Carrying on without the draft head, %s: %s", described, error)
-            else:
-                if head:
-                    log.info("Drafting with %s and lookup.", described)
-                    return head
-        return None
+    def _automatic_head(self, name: str) -> tuple[AttachedHead, str]:
+        target = self.placement
+        placement = self.backends.place_head(MTP, target.origin, target) if name == "mtp" else self._place(name)
+        if not placement.head:
+            raise ModelError("it is not a head")
+        return self.backends.attach(placement, target, self.running), name
 
-    def _automatic(self) -> list[DraftSource]:
-        """The first that can be had: a head, a sibling, the int4 copy, a small model of another family, recycling."""
-        if self.head:
-            return [] if any(placement.head for placement in self.named.values()) else [self.head.source(self.target)]
-        choices = self._published_sibling, self._copy_if_it_pays, self._stranger_if_it_pays
-        for name in filter(None, (choose() for choose in choices)):
-            described = "an int4 copy of the model" if name == "self" else name
-            try:
-                if name == "self":
-                    source = self._self_copy()
-                else:
-                    placement, tokenizer = next(self._nearby(name), None) or (self._place(name), None)
-                    described = name if tokenizer is None else placement.origin.name
-                    source = self._model(placement, tokenizer)
-            except ModelError as error:
-                log.warning("Carrying on without the draft model, %s: %s", described, error)
-            else:
-                log.info("Drafting with %s and lookup.", described)
-                return [source]
-        if self.running.device != "cpu":  # it would wait for the device at every row
-            log.info("Drafting with lookup alone.")
-            return []
-        log.info("Drafting with lookup and recycled tokens.")
-        return [RecyclingSource()]
+    def _automatic_model(self, name: str) -> tuple[DraftSource, str]:
+        if name == "self":
+            return self._self_copy(), name
+        if nearby := self._candidates.nearby(name):
+            return self._model(*nearby), nearby[0].origin.name
+        return self._model(self._place(name)), name
+
+    def _falls_back_on_recycling(self) -> bool:
+        on_host = self.running.device == "cpu"  # elsewhere it would wait for the device at every row
+        log.info("Drafting with lookup and recycled tokens." if on_host else "Drafting with lookup alone.")
+        return on_host
 
     def _place(self, name: str) -> Placement:
         return self.backends.place_draft(open_checkpoint(name), self.placement)
-
-    def _nearby(self, hub_id: str) -> Iterator[tuple[Placement, Tokenizer]]:
-        """For a GGUF target, the usable copies of a published model that need no download, the best first."""
-        target = self.placement.origin
-        if not isinstance(target, Checkpoint) or target.gguf_file is None:
-            return
-        from foredraft.loading.nearby import copies_of  # it imports the gguf package
-
-        for copy in copies_of(hub_id, target.gguf_file):
-            try:
-                checkpoint = copy.open()
-                tokenizer = checkpoint.tokenizer()
-                if hub_id != self._published_sibling() or tokenizer.shares_ids_with(self.tokenizer):
-                    yield self.backends.place_draft(checkpoint, self.placement), tokenizer
-            except ModelError as error:
-                log.warning("Passing over a draft: %s", error)
-
-    def _copy_if_it_pays(self) -> str | None:
-        origin = self.placement.origin
-        if "self" in self.settings.drafts or self.running.backend != "native" or not isinstance(origin, Checkpoint):
-            return None
-        return "self" if copy_pays(origin, self.target.model.weight_bytes, self.backends.native) else None
-
-    def _stranger_if_it_pays(self) -> str | None:
-        """On a GPU, a deep model's step takes long however small it is."""
-        if self.running.device != "cpu" or "self" in self.settings.drafts:
-            return None
-        stranger = stranger_for(self.target.model.weight_bytes, chat=self.tokenizer.has_chat_template)
-        return None if stranger == self._published_sibling() else stranger
 
     def _self_copy(self) -> DraftSource:
         copy = replace(self.placement, weights="int4", draft=True, copy=True)

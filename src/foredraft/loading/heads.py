@@ -11,6 +11,7 @@ from foredraft.checkpoint import Weights
 from foredraft.checkpoint.heads import TOKEN_MAP
 from foredraft.core import Model
 from foredraft.drafters import BlockHeadSource, HeadSource, ReducedVocabulary, SameVocabulary, TargetState
+from foredraft.drafters.heads import LONGEST_SHORTLIST
 from foredraft.drafters.vocabulary import Vocabulary
 from foredraft.errors import ModelError
 from foredraft.loading.opened import OpenedModel
@@ -51,6 +52,7 @@ class AttachedHead:
     def source(self, target: TargetState) -> HeadSource:
         output = self.head.step.output
         trimmed = output.weights == self.head.target.head and not output.cap
+        trimmed &= self.step.vocab_size > LONGEST_SHORTLIST
         if self.head.block:
             return BlockHeadSource(self.step, self.vocabulary, target, self.head.block, trimmed=trimmed)
         return HeadSource(self.step, self.vocabulary, target, trimmed=trimmed)

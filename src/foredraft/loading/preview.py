@@ -14,7 +14,7 @@ from foredraft.checkpoint.folder import Folder
 from foredraft.checkpoint.heads import head_kind
 from foredraft.checkpoint.installed import Installed, installed
 from foredraft.errors import ForedraftError, one_line
-from foredraft.loading.drafts import copy_pays
+from foredraft.loading.automatic import copy_pays
 from foredraft.loading.heads import published_head
 from foredraft.loading.nearby import copies_of
 from foredraft.loading.placement import has_transformers

@@ -63,8 +63,11 @@ def full_beside(other: Array, length: int, value: float) -> Array:
 
 @_or_torch
 def rule_out(scores: Array, which: Array) -> None:
-    """Set some scores to minus infinity, in place. `which` is on the host, and holds ids or a mask."""
-    scores[which] = -np.inf
+    """Set some scores to minus infinity, in place. `which` is on the host, and holds ids or a mask of the last axis."""
+    if which.dtype == bool:
+        np.copyto(scores, -np.inf, where=which)
+    else:
+        scores[which] = -np.inf
 
 
 @_or_torch

@@ -8,7 +8,7 @@ from foredraft.backends.cpu._kernels import Runtime
 from foredraft.backends.cpu.compiler import Compiler, PageLayout
 from foredraft.backends.cpu.formats import BITS, COARSE_HEAD
 from foredraft.backends.cpu.packing import Packer
-from foredraft.backends.executor import Batch
+from foredraft.backends.executor import Batch, rule_out_unlisted
 from foredraft.core import Array, Growth
 from foredraft.models.graph import Graph
 
@@ -38,4 +38,5 @@ class CpuExecutor:
     def run(self, batch: Batch) -> Array:
         logits = np.empty((len(batch.want), self._vocab_size), np.float32)
         self._program.run(batch, logits)
+        rule_out_unlisted(logits, batch.shortlist)
         return logits

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from foredraft.backends.cpu._kernels import Format
 from foredraft.checkpoint import DType
@@ -60,8 +60,11 @@ class FormatChoice:
         own = [
             m for m in self._graph.matrices if not m.is_table or not (copy or (m is head and self._graph.naming.tied))
         ]
-        bits = copy * head.outputs * head.inputs * BITS[COARSE_HEAD]
-        for matrix in own:
+        return self.bytes_of(own, stored) + int(copy * head.outputs * head.inputs * BITS[COARSE_HEAD] / 8)
+
+    def bytes_of(self, matrices: Iterable[Matrix], stored: Callable[[Matrix], Sequence[DType]]) -> int:
+        bits = 0.0
+        for matrix in matrices:
             for (_, rows), packed in zip(matrix.parts, self.of_parts(matrix, stored(matrix)), strict=True):
                 bits += (matrix.experts or 1) * rows * matrix.inputs * BITS[packed]
         return int(bits / 8)

@@ -76,9 +76,8 @@ class CpuBackend:
 
     def check_head_fits(self, head: Head, weight_format: str, name: str) -> None:
         """Judged from the config alone, before the head downloads."""
-        bits = {"original": 16, "int8": 8.5, "int4": 5}[weight_format]
-        own = {matrix for matrix in head.whole.matrices if matrix.parts[0][0].startswith("draft.")}
-        needed = int(sum((each.experts or 1) * each.outputs * each.inputs for each in own) * bits / 8)
+        formats = FormatChoice(head.step, weight_format)
+        needed = formats.bytes_of(head.own_matrices, lambda matrix: ["bf16"] * len(matrix.parts))
         if (available := machine.available_memory()) is not None and needed + machine.WORKING_BYTES > available:
             size, free = machine.format_bytes(needed), machine.format_bytes(available)
             raise ModelError(f"{name} needs {size} of memory and {free} is available; free some, or use another draft")

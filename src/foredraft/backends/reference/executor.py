@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft.backends.executor import EARLIER_ROW, NO_PAGE, PAGE_SLOTS, Batch
+from foredraft.backends.executor import EARLIER_ROW, NO_PAGE, PAGE_SLOTS, Batch, rule_out_unlisted
 from foredraft.backends.graph_model import GraphModel
 from foredraft.backends.tensors import GraphTensors
 from foredraft.checkpoint import Checkpoint, Config, Weights
@@ -89,6 +89,7 @@ class ReferenceExecutor:
             result = step.apply(op)
             if not isinstance(op, ops.Store | ops.Logits):
                 step.values[op.out.id] = result
+        rule_out_unlisted(result, batch.shortlist)
         return result.numpy()
 
 

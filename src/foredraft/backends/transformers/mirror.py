@@ -56,11 +56,11 @@ class _LeadingCache:
 
     @property
     def spare_bytes(self) -> int:
-        return 0
+        return self.own.spare_bytes
 
     @property
     def states(self) -> dict[int, int]:
-        return {}
+        return self.own.states
 
     def mark(self, length: int, *, turn: bool = False) -> None:
         pass  # no shard's cache has a use for marks

@@ -38,6 +38,11 @@ class Head:
         """Both graphs' ops, only to find their tensors."""
         return replace(self.target, ops=(*self.target.ops, *self.step.ops))
 
+    @property
+    def own_matrices(self) -> set[Matrix]:
+        """Those that it does not borrow from the target."""
+        return {matrix for matrix in self.whole.matrices if matrix.parts[0][0].startswith("draft.")}
+
 
 class Target:
     """The model that a head guesses for."""
