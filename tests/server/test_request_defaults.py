@@ -66,6 +66,12 @@ def test_a_template_is_read_as_it_was_written(tmp_path, data):
     assert DefaultChatFlags(chat_template=path).template() == TEMPLATE + "\n"
 
 
+def test_a_template_that_needs_tools_is_taken_with_a_warning(tmp_path, caplog):
+    (path := tmp_path / "template").write_text("{% for tool in tools %}{{ tool }}{% endfor %}" + TEMPLATE)
+    assert DefaultChatFlags(chat_template=path).template() == path.read_text()
+    assert "A plain chat will fail" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,9 @@ import typer
 from foredraft.cli import values
 from foredraft.cli.flags import SamplingFlags
 from foredraft.cli.inputs import read_file
-from foredraft.errors import ModelError
+from foredraft.errors import ModelError, RequestError
+
+log = logging.getLogger("foredraft")
 
 _SAMPLE = "A sample question"
 _REMEDY = "give --chat-template a file of Jinja, such as a model's chat_template.jinja"
@@ -62,7 +65,7 @@ class DefaultChatFlags:
         return {name: value for name, value in keywords.items() if value is not None}
 
     def template(self) -> str | None:
-        """The text of --chat-template, once it has written out a sample chat."""
+        """The text of --chat-template, once it has been tried on a sample chat."""
         if self.chat_template is None:
             return None
         from foredraft.chat.templates import ChatTemplates
@@ -72,6 +75,9 @@ class DefaultChatFlags:
         chat = templates.chat([{"role": "user", "content": _SAMPLE}], self.keywords().get("chat_template_kwargs"))
         try:
             text = chat.render()
+        except RequestError as error:  # some templates are only for chats with tools
+            log.warning("A plain chat will fail: %s", error)
+            return source
         except ModelError as error:
             raise ModelError(f"{str(error).rpartition('; ')[0]}; {_REMEDY}") from None
         if _SAMPLE not in text:
