@@ -16,6 +16,11 @@ class ModelError(ForedraftError):
 class RequestError(ForedraftError, ValueError):
     """A prompt or an option is not valid."""
 
+    def __init__(self, *args: object, option: str | None = None) -> None:
+        super().__init__(*args)
+        self.option = option
+        """The keyword to blame, where that is known."""
+
 
 class ContextLengthError(RequestError):
     """A prompt does not fit in the context."""

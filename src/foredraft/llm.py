@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from foredraft.engine.relay import Relay
 from foredraft.engine.request import Request
-from foredraft.engine.session import Stream
-from foredraft.errors import RequestError, shown
+from foredraft.engine.session import OnPrefill, Stream
+from foredraft.errors import GenerationError, RequestError, shown
 from foredraft.loading import Settings, load
 from foredraft.loading.settings import DraftChoice, ModelChoice, ModelName
-from foredraft.results import Result
+from foredraft.results import Delta, Result
 from foredraft.text.prompts import Prompt
 
 log = logging.getLogger("foredraft")
@@ -67,6 +70,7 @@ class LLM:
             tensor_parallel=tensor_parallel,
         )
         self._session = load(model, settings)
+        self._relay = Relay(self._session)
         self._explained_strings = False
 
     @property
@@ -89,37 +93,72 @@ class LLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
     ) -> list[int]:
-        """The token ids that a prompt becomes. One that leaves no room for a reply is a ContextLengthError."""
-        return self._session.tokenize(prompt, chat_template_kwargs, tools)
+        """The token ids that a prompt becomes with these options of `generate`.
+
+        One that leaves no room for a reply is a ContextLengthError.
+        """
+        if options:
+            self._session.options(options | {"tools": tools})  # which names any that is misspelt
+        return self._session.tokenize(prompt, chat_template_kwargs, tools, None, **options)
+
+    def detokenize(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The text of token ids. Special tokens are left out, as they are from a result, unless `special`."""
+        return self._session.detokenize(ids, special=special)
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a string or a list of token ids, or answer a list of chat messages."""
-        return self._results([prompt], [self._session.request(prompt, self._session.options(options))])[0]
+        return self._results([prompt], [self._request(prompt, options)])[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
-        """Run the prompts together. Each result is what `generate` would give for that prompt alone."""
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, per_prompt: Iterable[Mapping[str, Any]] | None = None, **options: Any
+    ) -> list[Result]:
+        """Run the prompts together. Each result is what `generate` would give for that prompt alone.
+
+        `per_prompt` holds each prompt's own options, which beat those that all share.
+        """
         if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
             raise RequestError(f"prompts is {shown(prompts)}; pass a list of prompts, or use generate")
-        prompts, checked, requests = list(prompts), self._session.options(options), []
-        for index, prompt in enumerate(prompts):
+        prompts, requests = list(prompts), []
+        overrides = _one_each(per_prompt, len(prompts))
+        shared = None if overrides and all(overrides) else self._session.options(options)
+        for index, (prompt, own) in enumerate(zip(prompts, overrides, strict=True)):
             try:
+                checked = shared if shared and not own else self._session.options({**options, **own})
                 requests.append(self._session.request(prompt, checked))
             except RequestError as error:
                 raise type(error)(f"prompts[{index}]: {error}") from None
         return self._results(prompts, requests)
 
-    def stream(
-        self, prompt: Prompt, *, on_prefill: Callable[[int, int], object] | None = None, **options: Any
-    ) -> Stream:
+    def stream(self, prompt: Prompt, *, on_prefill: OnPrefill | None = None, **options: Any) -> Stream:
         """An iterator with a delta for each round; the last holds the result. Closing the stream cancels the request.
 
         `on_prefill(done, total)` is called after each chunk of the prompt, about once a second.
         """
-        if on_prefill is not None and not callable(on_prefill):
-            raise RequestError(f"on_prefill is {shown(on_prefill)}; it must be a function")
-        request = self._session.request(prompt, self._session.options(options))
+        _check_callback(on_prefill)
+        request = self._request(prompt, options)
         return Stream(self._session, request, on_prefill, on_result=partial(self._explain, prompt))
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        async with aclosing(self.astream(prompt, **options)) as deltas:
+            async for delta in deltas:
+                if delta.result:
+                    return delta.result
+        raise GenerationError("the request was cancelled before it finished; send it again")
+
+    async def astream(
+        self, prompt: Prompt, *, on_prefill: OnPrefill | None = None, **options: Any
+    ) -> AsyncGenerator[Delta]:
+        """`stream` for asyncio. Closing it, or cancelling the task that waits on it, cancels the request."""
+        _check_callback(on_prefill)
+        request = await asyncio.to_thread(self._request, prompt, options)  # templates and grammars take time
+        async with aclosing(self._relay.stream(request, on_prefill)) as deltas:
+            async for delta in deltas:
+                if delta.result:
+                    self._explain(prompt, delta.result)
+                yield delta
 
     def close(self) -> None:
         """Cancel every request, and free the models and caches."""
@@ -130,6 +169,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _request(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:
+        return self._session.request(prompt, self._session.options(options))
 
     def _results(self, prompts: Sequence[Prompt], requests: Sequence[Request]) -> list[Result]:
         results = [delta.result for deltas in self._session.run(requests) for delta in deltas if delta.result]
@@ -143,3 +185,17 @@ class LLM:
         if ended_at_once and isinstance(prompt, str) and self.has_chat_template and not self._explained_strings:
             self._explained_strings = True
             log.warning('The reply is empty. A string is only continued; ask with [{"role": "user", "content": ...}].')
+
+
+def _check_callback(on_prefill: object) -> None:
+    if on_prefill is not None and not callable(on_prefill):
+        raise RequestError(f"on_prefill is {shown(on_prefill)}; it must be a function")
+
+
+def _one_each(per_prompt: object, prompts: int) -> list[Mapping[str, Any]]:
+    if per_prompt is None:
+        return [{}] * prompts
+    given: list[Any] = list(per_prompt) if isinstance(per_prompt, Iterable) else [per_prompt]
+    if len(given) != prompts or not all(isinstance(options, Mapping) for options in given):
+        raise RequestError(f"per_prompt is {shown(per_prompt)}; give a dictionary for each of the {prompts} prompts")
+    return given

@@ -6,6 +6,7 @@ from types import MappingProxyType
 import pytest
 
 from foredraft.errors import ModelError, RequestError
+from foredraft.text.dialect import Dialect, PromptOptions
 from foredraft.text.prompts import prompt_ids
 from tests.text.builders import BOS, load, reference, write
 
@@ -36,7 +37,7 @@ TEMPLATES = {
 
 
 def chat_ids(tokenizer, messages):
-    return prompt_ids(messages, None, tokenizer, tokenizer.vocab_size, 10_000)
+    return prompt_ids(messages, PromptOptions(), Dialect(tokenizer), tokenizer.vocab_size, 10_000)
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

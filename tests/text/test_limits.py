@@ -13,6 +13,7 @@ from tokenizers import AddedToken
 
 from foredraft.chat import sandbox
 from foredraft.errors import ContextLengthError, RequestError
+from foredraft.text.dialect import Dialect, PromptOptions
 from foredraft.text.encoder import WINDOW_CHARS
 from foredraft.text.prompts import prediction_ids, prompt_ids
 from tests.text import builders
@@ -41,7 +42,7 @@ def spy_on(tokenizer):
 
 
 def ids_of(tokenizer, prompt, context=10_000):
-    return prompt_ids(prompt, None, tokenizer, tokenizer.vocab_size, context)
+    return prompt_ids(prompt, PromptOptions(), Dialect(tokenizer), tokenizer.vocab_size, context)
 
 
 def user(content):

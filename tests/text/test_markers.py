@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
+from foredraft.text.dialect import Dialect, PromptOptions
 from foredraft.text.prompts import prompt_ids
 from tests.text import builders
 
@@ -26,7 +27,7 @@ def write(folder, body="{{ m.content }}", backend=None, template=CHATML, special
 
 
 def ids_of(tokenizer, prompt, cache=None, **variables):
-    return prompt_ids(prompt, variables, tokenizer, tokenizer.vocab_size, 10_000, cache)
+    return prompt_ids(prompt, PromptOptions(variables or {}), Dialect(tokenizer), tokenizer.vocab_size, 10_000, cache)
 
 
 def markers(tokenizer, ids):

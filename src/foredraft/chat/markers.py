@@ -16,6 +16,7 @@ from itertools import chain, groupby
 from os.path import commonprefix
 from typing import Any
 
+from foredraft.chat.messages import REASONING_KEYS
 from foredraft.chat.templates import Chat
 from foredraft.errors import RequestError
 
@@ -25,7 +26,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_ /]+\]")
 _WITHIN_A_TURN = re.compile("think|thought|reason|tool_call|tool_response|tools>", re.IGNORECASE)
 _SAMPLE_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"])
 _AUTHORS = ("system", "developer", "assistant")
-_PROSE = ("content", "reasoning_content", "thinking", "reasoning")
+_PROSE = ("content", *REASONING_KEYS)
 # Ideographs and Hangul, the rarest first: printable, caseless and not blank, so a template passes them on as they are.
 _STAND_INS = (range(0x3400, 0x4DB6), range(0xAC00, 0xD7A4), range(0x4E00, 0x9FA6))
 
@@ -157,7 +158,7 @@ def _sample_chats(chat: Chat, named: Mapping[str, str]) -> str:
         for tools in (None, list[Any]()):  # a template for tools may insist on a list
             variables = {**fixed, "messages": messages, "tools": tools}
             with suppress(RequestError):
-                texts.append(replace(chat, variables=variables).render(100_000))
+                texts.append(replace(chat, variables=variables, continuing=False).render(100_000))
                 break
     return "".join(texts)
 

@@ -10,6 +10,9 @@ from foredraft.chat import sandbox
 from foredraft.chat.messages import normalise_messages
 from foredraft.errors import RequestError
 
+CONTINUATION = "Where-the-reply-goes-on "
+"""Ends a message that is to be continued. If the template drops its space, it trims the message too."""
+
 # Not template variables: passed on as such, they would be ignored without a word.
 _RESERVED = ("messages", "chat_template", "continue_final_message")
 
@@ -21,10 +24,19 @@ class Chat:
     template: str
     variables: dict[str, Any]
     model: str
+    continuing: bool = False
+    """Whether the prompt stops at the last message's CONTINUATION."""
 
     def render(self, chars: int = sandbox.MAX_CHARS) -> str:
         """The prompt's text, or its first `chars` characters."""
-        return sandbox.render(self.template, self.variables, self.model, chars)
+        text = sandbox.render(self.template, self.variables, self.model, chars)
+        if not self.continuing or len(text) == chars:
+            return text
+        before, found, after = text.rpartition(CONTINUATION.rstrip())
+        if not found:
+            cause = f"the chat template of {self.model} leaves out the text that continue_final_message would continue"
+            raise RequestError(f"{cause}; give the message some content", option="continue_final_message")
+        return before if after.startswith(" ") else before.rstrip()
 
 
 class ChatTemplates:
@@ -39,8 +51,16 @@ class ChatTemplates:
     def has_default(self) -> bool:
         return "default" in self._sources
 
-    def chat(self, messages: object, template_kwargs: Mapping[str, Any] | None) -> Chat:
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+    @property
+    def default(self) -> str:
+        """The usual template's text, which is empty if there is none."""
+        return self._sources.get("default", "")
+
+    def replaced_by(self, source: str) -> ChatTemplates:
+        return ChatTemplates({"default": source}, self._special_tokens, self._model)
+
+    def chat(self, messages: object, template_kwargs: Mapping[str, Any] | None, continuing: bool = False) -> Chat:
+        defaults = {"add_generation_prompt": not continuing, "tools": None, "documents": None, **self._special_tokens}
         variables: dict[str, Any] = {**defaults, **_checked(template_kwargs), "messages": normalise_messages(messages)}
         name = "tool_use" if variables["tools"] is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
@@ -49,7 +69,7 @@ class ChatTemplates:
             for message in variables["messages"]:
                 if message["role"] == "developer":
                     message["role"] = "system"
-        return Chat(self._sources[name], variables, self._model)
+        return Chat(self._sources[name], variables, self._model, continuing)
 
 
 def _checked(template_kwargs: object) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ from foredraft.engine.session import Session
 from foredraft.loading import Settings, assemble
 from foredraft.results import Delta
 from foredraft.sampling import SamplingParams, Verifier
+from foredraft.text.dialect import Dialect, PromptOptions
 from foredraft.text.prompts import prompt_ids
 
 _LONGEST_TEXT = 512
@@ -60,7 +61,8 @@ class Subject:
         """The text's token ids, cut from the front so that they leave half the context free."""
         session = self.session
         prompt = [{"role": "user", "content": text}] if as_message and session.has_chat_template else text
-        return prompt_ids(prompt, None, session.tokenizer, session.vocab_size, sys.maxsize)[-(self._context // 2) :]
+        ids = prompt_ids(prompt, PromptOptions(), Dialect(session.tokenizer), session.vocab_size, sys.maxsize)
+        return ids[-(self._context // 2) :]
 
     def session_with(self, target: TargetState, drafts: Sequence[DraftModel], *, lookup: bool) -> Session:
         sources = [draft.source(target) for draft in drafts] + ([LookupSource()] if lookup else [])

@@ -1,55 +1,28 @@
-"""One request: its options, its state, and turning verified tokens into output."""
+"""One request: its state, and turning verified tokens into output."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-import numbers
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from foredraft.core import ROOT, Array, Cache, Distribution, Draft
 from foredraft.drafters.generation import Mode
 from foredraft.drafters.source import Branch
-from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
-from foredraft.grammar import Grammar, MaskAllowance, Matcher
+from foredraft.engine.options import RequestOptions
+from foredraft.errors import ForedraftError, GenerationError, shown
+from foredraft.grammar import MaskAllowance, Matcher
 from foredraft.results import Delta, FinishReason, Origin, Result, Stats, TokenLogprob
-from foredraft.sampling import LogitsPipeline, Noise, SamplingParams, Verifier, fresh_seed, probability, token_logprob
+from foredraft.sampling import LogitsPipeline, Noise, fresh_seed, probability, token_logprob
 from foredraft.sampling.distributions import point_mass
 from foredraft.sampling.selection import highest
-from foredraft.text import TextStream, Tokenizer
-
-MAX_LOOKAHEAD = 64
+from foredraft.text.reading import ReplyReader
 
 
 class DeadEndError(GenerationError):
     """A request's own options or grammar left it no token, so sending it again would not help."""
-
-
-@dataclass(frozen=True)
-class RequestOptions:
-    """Everything about a request but its prompt, already checked."""
-
-    sampling: SamplingParams
-    verifier: Verifier
-    eos_ids: frozenset[int]
-    lookahead: int | None
-    prediction: list[int]
-    use_cache: bool
-    grammar: Grammar | None = None
-    template_variables: Mapping[str, Any] | None = None
-
-
-def checked_lookahead(value: object) -> int | None:
-    """A fixed number of tokens to draft, or None for auto."""
-    if isinstance(value, str) and value == "auto":
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_LOOKAHEAD:
-        raise RequestError(f"lookahead is {shown(value)}; it must be auto, or an integer from 0 to {MAX_LOOKAHEAD}")
-    return int(value)
 
 
 @dataclass(frozen=True)
@@ -73,11 +46,12 @@ class Request:
         prompt: list[int],
         options: RequestOptions,
         choice: int,
-        tokenizer: Tokenizer,
+        reader: ReplyReader,
+        new_matcher: Callable[[frozenset[int]], Matcher] | None,
         vocab_size: int,
         max_context: int,
     ) -> None:
-        """`choice` tells apart several replies with one seed."""
+        """`choice` tells apart several replies with one seed. `new_matcher` is given the stop tokens."""
         params = self._params = options.sampling
         self.tokens = self._prompt = prompt
         """The text so far. Before they start and once they end, the choices of a prompt share one list."""
@@ -102,10 +76,10 @@ class Request:
         self.spoilt = False
         """Whether a draft may have left NaN in its cache, so that it has to read its text again."""
         self._stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else options.eos_ids)
-        self._grammar = options.grammar
+        self._new_matcher = new_matcher
         self._vocab_size = vocab_size
         self._stats = Stats(prompt_tokens=len(prompt))
-        self._stream = TextStream(tokenizer, prompt, params.stop)
+        self._reader = reader
         self._text: list[str] = []
         self._logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self._prompt_logprobs: list[TokenLogprob | None] | None = None if params.prompt_logprobs is None else [None]
@@ -160,8 +134,8 @@ class Request:
         # Penalties take memory by the vocabulary, which a request that is only waiting should not hold.
         prompt, output = self._prompt, self.tokens[self.prompt_length :]
         self.tokens = prompt + output
-        if self._grammar and self.matcher is None:  # it outlasts a preemption, as following a long text again is slow
-            self.matcher = Matcher(self._grammar, self._stop_ids)
+        if self._new_matcher and not self.matcher:  # it outlasts a preemption, as following a long text again is slow
+            self.matcher = self._new_matcher(self._stop_ids)
         self.pipeline = LogitsPipeline(self._params, prompt, self._stop_ids, self._vocab_size, self.matcher)
         self.pipeline.extend(output)
         self.spoilt = False
@@ -256,13 +230,12 @@ class Request:
         reason = self._finish_reason()
         if reason is None:
             self._text.append(delta.text)
-            self.outbox.append(delta)
+            self.outbox.append(self._reader.parsed(delta))
             return
-        text, output = delta.text + self._stream.finish(), self.tokens[self.prompt_length :]
+        text, output = "".join(self._text) + delta.text, self.tokens[self.prompt_length :]
         self._stats.new_tokens = len(output)
-        whole = "".join(self._text) + text
-        result = Result(whole, output, reason, self._logprobs, self._prompt_logprobs, self._stats)
-        self.outbox.append(dataclasses.replace(delta, text=text, result=result))
+        result = Result(text, output, reason, self._logprobs, self._prompt_logprobs, self._stats)
+        self.outbox.append(self._reader.finish(delta, result))
         self.done = True
 
     def cancel(self) -> None:
@@ -332,13 +305,13 @@ class Request:
         for count, token in enumerate(tokens, 1):
             if token in self._stop_ids:
                 return text, count
-            text += self._stream.push(token, may_stop=self.generated + count >= self._params.min_tokens)
-            if self._stream.stopped:
+            text += self._reader.push(token, may_stop=self.generated + count >= self._params.min_tokens)
+            if self._reader.stopped:
                 return text, count
         return text, len(tokens)
 
     def _finish_reason(self) -> FinishReason | None:
-        if self._stream.stopped or (self.generated and self.tokens[-1] in self._stop_ids):
+        if self._reader.stopped or (self.generated and self.tokens[-1] in self._stop_ids):
             return "stop"
         if self.matcher and self.matcher.finished():
             return "stop"

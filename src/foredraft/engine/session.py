@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from foredraft.engine.loop import Engine
-from foredraft.engine.request import PrefillProgress, Request, RequestOptions, checked_lookahead
+from foredraft.engine.options import RequestOptions, prompt_options
+from foredraft.engine.preparation import Preparer
+from foredraft.engine.request import PrefillProgress, Request
 from foredraft.engine.scheduler import Occupancy
-from foredraft.errors import ForedraftError, GenerationError, RequestError, shown
-from foredraft.grammar import GrammarCompiler
+from foredraft.errors import ForedraftError, GenerationError, RequestError
 from foredraft.results import Delta, Result
-from foredraft.sampling import SamplingParams, Verifier
+from foredraft.sampling import Verifier
 from foredraft.text import Tokenizer
 from foredraft.text.encoder import TurnCache
-from foredraft.text.prompts import Prompt, prediction_ids, prompt_ids, template_variables
+from foredraft.text.prompts import Prompt, checked_ids
 
 OnPrefill: TypeAlias = Callable[[int, int], object]
 """Called after each chunk of a prompt, with the number of tokens read so far and the total."""
 
 _CLOSED = "this LLM is closed; make a new one"
-_REQUEST_OPTIONS = ("lookahead", "prediction", "use_cache", "chat_template_kwargs", "tools", "json_schema", "regex")
 _RECHECK_SECONDS = 0.5
 """A waiting thread looks again after this, in case a Ctrl-C cost it its wake-up."""
 
@@ -46,15 +48,12 @@ class Session:
         lookahead: int | None,
         verifier: Verifier,
     ) -> None:
-        self.tokenizer = tokenizer
-        self.has_chat_template = tokenizer.has_chat_template
         self.vocab_size = engine.target.vocab_size
         self.max_context = max_context
-        self.eos_ids = eos_ids
         self.sampling_defaults: Mapping[str, Any] = MappingProxyType(dict(sampling_defaults))
-        self._lookahead = lookahead
-        self._verifier = verifier
-        self._grammars = GrammarCompiler(tokenizer, self.vocab_size, eos_ids)
+        self._preparer = Preparer(
+            tokenizer, self.vocab_size, max_context, eos_ids, self.sampling_defaults, lookahead, verifier
+        )
         self._engine: Engine | None = engine
         """The only reference to the models, so that closing frees them."""
         self._closed = False
@@ -71,41 +70,68 @@ class Session:
             raise RequestError(_CLOSED)
         return engine
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._preparer.tokenizer
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return self._preparer.eos_ids
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.tokenizer.has_chat_template
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the chat template or the vocabulary has tags for thoughts."""
+        return self._preparer.dialect.thinking.known
+
+    @property
+    def fills_in(self) -> bool:
+        """Whether the model has tokens for filling in the middle, which `suffix` needs."""
+        return self.tokenizer.infill is not None
+
+    def use_chat_template(self, source: str) -> None:
+        """Replace the checkpoint's templates, for later requests. One that is not valid Jinja is a ModelError."""
+        tokenizer = self.tokenizer.with_chat_template(source)
+        with suppress(RequestError):  # it may refuse this chat and suit others
+            tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+        self._preparer = replace(self._preparer, tokenizer=tokenizer, eos_ids=tokenizer.with_end_of_turn(self.eos_ids))
+
     def tokenize(
-        self, prompt: Prompt, chat_template_kwargs: object = None, tools: object = None, cache: TurnCache | None = None
+        self,
+        prompt: Prompt,
+        chat_template_kwargs: object = None,
+        tools: object = None,
+        cache: TurnCache | None = None,
+        **keywords: Any,
     ) -> list[int]:
-        """The token ids of a prompt. One that leaves no room for a reply is a ContextLengthError."""
-        variables = template_variables(chat_template_kwargs, tools)
-        return prompt_ids(prompt, variables, self.tokenizer, self.vocab_size, self.max_context, cache)
+        """The token ids of a prompt. One that leaves no room for a reply is a ContextLengthError.
+
+        `keywords` are those of `options`, of which any that cannot change the prompt are ignored.
+        """
+        options = prompt_options(keywords | {"chat_template_kwargs": chat_template_kwargs, "tools": tools})
+        return self._preparer.prompt_ids(prompt, options, cache)
+
+    def detokenize(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The text of token ids. Special tokens are left out unless `special`."""
+        return self.tokenizer.decode(checked_ids(ids, self.vocab_size), special)
 
     def options(self, keywords: Mapping[str, Any], lark: str | None = None) -> RequestOptions:
         """Check the keywords of `LLM.generate`, and fill in the defaults. `lark` is a grammar for the reply.
 
         Compiling a grammar can be slow, so requests with the same options should share the result.
         """
-        sampling = {name: value for name, value in keywords.items() if name not in _REQUEST_OPTIONS}
-        lookahead, prediction, use_cache, template_kwargs, tools, schema, regex = map(keywords.get, _REQUEST_OPTIONS)
-        if not isinstance(use_cache, (bool, type(None))):
-            raise RequestError(f"use_cache is {shown(use_cache)}; it must be True or False")
-        return RequestOptions(
-            template_variables=template_variables(template_kwargs, tools),
-            sampling=SamplingParams.resolve(sampling, self.sampling_defaults, self.vocab_size, _REQUEST_OPTIONS),
-            verifier=self._verifier,
-            eos_ids=self.eos_ids,
-            lookahead=self._lookahead if lookahead is None else checked_lookahead(lookahead),
-            prediction=prediction_ids(prediction, self.tokenizer, self.vocab_size),
-            use_cache=use_cache is not False,
-            grammar=self._grammars.compile(json_schema=schema, regex=regex, lark=lark),
-        )
+        return self._preparer.options(keywords, lark)
 
-    def request(self, prompt: Prompt, options: RequestOptions) -> Request:
+    def request(self, prompt: Prompt, options: RequestOptions, cache: TurnCache | None = None) -> Request:
         """A checked request, which does nothing until it is submitted."""
-        return self.choices(prompt, options, 1)[0]
+        return self._preparer.choices(prompt, options, 1, cache)[0]
 
     def choices(self, prompt: Prompt, options: RequestOptions, count: int) -> list[Request]:
         """Requests for `count` independent replies to one prompt. With a seed, the first is what `request` gives."""
-        ids = self.tokenize(prompt, options.template_variables)
-        return [Request(ids, options, n, self.tokenizer, self.vocab_size, self.max_context) for n in range(count)]
+        return self._preparer.choices(prompt, options, count, None)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue the requests as one job. However many they are, they leave room in the batch for other jobs."""
@@ -122,9 +148,13 @@ class Session:
 
     def wait(self, request: Request) -> None:
         """Step the engine, or wait for the thread that does, until the request has something to poll or is done."""
+        self.wait_until(lambda: bool(request.outbox or request.done))
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """As `wait`, for any condition that a step or a cancellation will bring about."""
         self._refuse_reentry()
-        while not (request.outbox or request.done or self._engine is None):
-            self._enter(step_unless=lambda: bool(request.outbox or request.done))
+        while not (ready() or self._engine is None):
+            self._enter(step_unless=ready)
 
     def poll(self, request: Request, on_prefill: OnPrefill | None = None) -> Delta | None:
         """The request's next delta if one is ready, or its error, raised. This never steps or waits."""

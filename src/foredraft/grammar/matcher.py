@@ -27,6 +27,8 @@ class Grammar:
     start: LLMatcher
     """A parser at the start of the text. Each request advances a copy."""
     vocab_size: int
+    has_calls: bool = False
+    """Whether it is a grammar of tool calls, which writes for itself whatever header an answer needs."""
 
 
 @dataclass
@@ -37,7 +39,7 @@ class MaskAllowance:
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     """The grammar's state after some text: which tokens may follow, and whether the text is complete."""
 
     parser: LLMatcher | None = None
@@ -60,10 +62,12 @@ class Matcher:
     wrong guess cannot fail a request.
     """
 
-    def __init__(self, grammar: Grammar, stop_ids: frozenset[int]) -> None:
+    def __init__(self, grammar: Grammar | None, stop_ids: frozenset[int], vocab_size: int = 0) -> None:
+        """Only a subclass may do without a grammar, and it then gives the `vocab_size`."""
         self._grammar = grammar
-        self._stop_bits = sum(1 << token for token in stop_ids if 0 <= token < grammar.vocab_size)
-        self._places: dict[tuple[int, ...], _Place] = {(): self._place_of(grammar.start.deep_copy())}
+        self._vocab_size = grammar.vocab_size if grammar else vocab_size
+        self._stop_bits = sum(1 << token for token in stop_ids if 0 <= token < self._vocab_size)
+        self._places: dict[tuple[int, ...], Place] = {(): self._first_place()}
         """The place after the emitted text, and after each drafted branch that has been asked about."""
         self._unread: tuple[int, ...] = ()
         """Emitted tokens that `_places` does not start from yet."""
@@ -81,7 +85,7 @@ class Matcher:
         return self.allowance.seconds > 0 or (*self._unread, *branch) in self._places
 
     def ruled_out(self, branch: Sequence[int]) -> NDArray[np.bool_]:
-        place, size = self._place(tuple(branch)), self._grammar.vocab_size
+        place, size = self._place(tuple(branch)), self._vocab_size
         if not place.allowed:
             raise GenerationError(f"the grammar cannot be followed further ({place.fault}); simplify it")
         packed = np.frombuffer(place.allowed.to_bytes(size // 8 + 1, "little"), np.uint8)
@@ -103,36 +107,44 @@ class Matcher:
             self._unread = ()
             self._places = {(): self._places.get(branch) or self._step(branch, copy=False)}
 
-    def _place(self, branch: tuple[int, ...]) -> _Place:
+    def _place(self, branch: tuple[int, ...]) -> Place:
         self._catch_up()
         if branch not in self._places:
             self._places[branch] = self._step(branch, copy=True)
         return self._places[branch]
 
-    def _step(self, branch: tuple[int, ...], *, copy: bool) -> _Place:
+    def _step(self, branch: tuple[int, ...], *, copy: bool) -> Place:
         """Move on from the place before the branch's last token.
 
         No parser is rolled back, as llguidance 1.9 can then give another branch's mask.
         """
         before = self._place(branch[:-1])
-        if before.parser is None or not before.allowed >> branch[-1] & 1:
-            return _Place()
+        if not before.allowed >> branch[-1] & 1:
+            return Place()
         start = time.thread_time()
-        parser = before.parser.deep_copy() if copy else before.parser
-        parser.consume_token(branch[-1])
-        place = self._place_of(parser)
+        place = self._next_place(before, branch[-1], copy=copy)
         seconds = time.thread_time() - start
         self.seconds += seconds
         self.allowance.seconds -= seconds
         return place
 
-    def _place_of(self, parser: LLMatcher) -> _Place:
+    def _first_place(self) -> Place:
+        assert self._grammar is not None
+        return self._place_of(self._grammar.start.deep_copy())
+
+    def _next_place(self, before: Place, token: int, *, copy: bool) -> Place:
+        assert before.parser is not None
+        parser = before.parser.deep_copy() if copy else before.parser
+        parser.consume_token(token)
+        return self._place_of(parser)
+
+    def _place_of(self, parser: LLMatcher) -> Place:
         bits = int.from_bytes(parser.compute_bitmask(), "little")
         if parser.is_error():
-            return _Place(fault=reason(parser.get_error()))
-        end = 1 << self._grammar.vocab_size
+            return Place(fault=reason(parser.get_error()))
+        end = 1 << self._vocab_size
         complete, continuing = bool(bits & end), bits & (end - 1)
-        return _Place(parser, continuing | (self._stop_bits if complete else 0), finished=complete and not continuing)
+        return Place(parser, continuing | (self._stop_bits if complete else 0), finished=complete and not continuing)
 
 
 def reason(message: str) -> str:

@@ -27,11 +27,23 @@ _EMBEDDED = re.compile(r"%json\s*(?=\{)")
 
 
 def enforceable_schema(schema: object) -> str:
-    """The JSON text that llguidance gets for a schema, which was given as a mapping or as text."""
+    """The JSON text that llguidance gets for a schema."""
+    return rewritten(schema_text(schema))
+
+
+def schema_text(schema: object) -> str:
+    """The JSON text of a schema that is within the limits. It may be a mapping, text or a pydantic class."""
     if isinstance(schema, str):
         schema = _parsed(schema)
+    elif isinstance(schema, type) and callable(describe := getattr(schema, "model_json_schema", None)):
+        try:
+            schema = describe()
+        except Exception as error:  # pydantic is not a dependency, so its errors have no name here
+            raise RequestError(f"pydantic cannot write a JSON Schema for this class ({one_line(error)})") from error
     if not isinstance(schema, Mapping):
-        raise RequestError(f"json_schema is {shown(schema)}; it must be a dictionary, or the JSON text of one")
+        raise RequestError(
+            f"json_schema is {shown(schema)}; it must be a dictionary, its JSON text or a pydantic class"
+        )
     _check_limits(schema)
     try:
         text = json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_dict)
@@ -39,7 +51,7 @@ def enforceable_schema(schema: object) -> str:
         raise RequestError(f"json_schema must be JSON data ({one_line(error)})") from None
     if len(text) > MAX_SCHEMA_CHARS:
         raise RequestError(_TOO_LARGE)
-    return rewritten(text)
+    return text
 
 
 def with_enforceable_schemas(lark: str) -> str:

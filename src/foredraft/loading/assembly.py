@@ -15,7 +15,7 @@ from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.drafters import Drafter, DraftSource, TargetState
 from foredraft.engine.costs import PassCosts
 from foredraft.engine.loop import Engine
-from foredraft.engine.request import checked_lookahead
+from foredraft.engine.options import checked_lookahead
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.session import Session
 from foredraft.errors import RequestError, shown

@@ -5,21 +5,18 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from foredraft.checkpoint import Checkpoint, Config, layout
 from foredraft.checkpoint.generation import read_generation_settings
-from foredraft.errors import ForedraftError, RequestError, shown
+from foredraft.errors import RequestError, shown
 from foredraft.text import Tokenizer
 
 if TYPE_CHECKING:
     from foredraft.backends.transformers.library import Network
 
 log = logging.getLogger("foredraft")
-
-_REPLY = "A sample reply."
 
 
 class UsersModel:
@@ -57,8 +54,7 @@ def read_tokenizer(model: OpenedModel, tokenizer: object = None) -> Tokenizer:
 def end_tokens(model: OpenedModel, tokenizer: Tokenizer) -> frozenset[int]:
     """The tokens that end a reply. A model tuned for chat often keeps its base's configs, which lack the new one."""
     known = model.generation.eos_token_ids | {end for end in [tokenizer.eos_token_id] if end is not None}
-    closing = _closing_tokens(tokenizer)
-    ends = known if known.intersection(closing) else known.union(closing[:1])
+    ends = tokenizer.with_end_of_turn(known)
     return ends | _stop_tokens(model, tokenizer, ends)
 
 
@@ -69,14 +65,3 @@ def _stop_tokens(model: OpenedModel, tokenizer: Tokenizer, ends: frozenset[int])
     if texts := [shown(stop) for stop, token in tokens.items() if token is None]:
         log.warning("%s stops at %s, which Foredraft does only if given as `stop`.", model.name, ", ".join(texts[:8]))
     return {token for token in tokens.values() if token is not None}
-
-
-def _closing_tokens(tokenizer: Tokenizer) -> list[int]:
-    """The special tokens that the chat template writes straight after a finished reply."""
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
-    try:
-        _, found, after = tokenizer.render_chat(chat, {"add_generation_prompt": False}).rpartition(_REPLY)
-        tokens = tokenizer.encode(after, add_special_tokens=False) if found else []
-    except ForedraftError:  # no template, or a broken one, which is reported when a chat needs it
-        return []
-    return list(takewhile(lambda t: not tokenizer.is_text(t), (t for t in tokens if tokenizer.token_bytes(t).strip())))

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from foredraft.backends.cpu import WEIGHT_FORMATS
 from foredraft.drafters import UserDrafter
-from foredraft.engine.request import checked_lookahead
+from foredraft.engine.options import checked_lookahead
 from foredraft.errors import RequestError, shown
 from foredraft.sampling import VERIFIERS
 

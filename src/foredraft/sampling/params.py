@@ -167,7 +167,8 @@ def _plain(value: object) -> object:
 def _unknown(name: object, others: Collection[str]) -> RequestError:
     known = sorted([*SAMPLING_OPTIONS, *others])
     close = difflib.get_close_matches(name[:_MAX_SHOWN].lower(), known, n=1) if isinstance(name, str) else []
-    remedy = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}."
+    listed = f"the sampling options are {', '.join(sorted(SAMPLING_OPTIONS))}; docs/usage.md has the rest."
+    remedy = f"did you mean {close[0]}?" if close else listed
     return RequestError(f"Unknown option {_shown(name)}; {remedy}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,10 @@ class TokenizerFiles:
     """The special tokens' text, by their names in a chat template, such as `bos_token`."""
     templates: dict[str, str]
     """Chat template sources by name. The usual one is `default`."""
+    response_template: object = None
+    """How the checkpoint says that its replies are parsed, in transformers' form."""
+    infill_ids: dict[str, int] = field(default_factory=dict)
+    """A GGUF file's tokens for filling in the middle, by role."""
 
 
 def read_tokenizer_files(folder: Path, name: str) -> TokenizerFiles:
@@ -74,7 +78,9 @@ def read_tokenizer_files(folder: Path, name: str) -> TokenizerFiles:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _corrupt(name, "tokenizer_config.json", "its special tokens are malformed") from error
     special_tokens = {key: token.content for key, token in named.items()}
-    return TokenizerFiles(backend, special_tokens, _read_templates(folder, name, config))
+    return TokenizerFiles(
+        backend, special_tokens, _read_templates(folder, name, config), config.get("response_template")
+    )
 
 
 def _tokenizer_class(model: dict[str, Any], config: dict[str, Any]) -> str:

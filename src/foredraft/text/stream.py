@@ -20,23 +20,32 @@ class TextStream:
         self._stop = [string for string in stop if string]
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
-        """Whether a stop string has appeared. The text ends before it."""
+        self.stop_string: str | None = None
+        """The one that has appeared, if any. The text ends before it."""
 
         tail = list(islice(filter(tokenizer.is_text, reversed(prompt_ids)), _PROMPT_TAIL))
         self._at_start = not tail
         # A prompt given as ids can end inside a character, which the output then completes.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, reversed(tail))))
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
+    @property
+    def unreleased(self) -> int:
+        """How many characters are held back, counting an unfinished one."""
+        return len(self._held) + bool(self._utf8.getstate()[0])
+
     def push(self, token: int, may_stop: bool = True) -> str:
         """Add a token, and return the text that is now certain. Unless it `may_stop`, it completes no stop string."""
         if self.stopped or not self._tokenizer.is_text(token):
             return ""
         text = self._held + self._utf8.decode(self._bytes_of(token))
-        matches = [start for string in self._stop if (start := text.find(string)) >= 0]
+        matches = [(start, string) for string in self._stop if (start := text.find(string)) >= 0]
         if matches and may_stop:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+            (end, self.stop_string), self._held = min(matches), ""
+            return text[:end]
         certain = self._start_of_partial_stop(text)
         self._held = text[certain:]
         return text[:certain]

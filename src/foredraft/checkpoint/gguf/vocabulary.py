@@ -21,6 +21,8 @@ log = logging.getLogger("foredraft")
 _KEY = "tokenizer.ggml."
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_INFILL_ROLES = ("pre", "suf", "mid", "pad", "rep", "sep")
+_OLDER_INFILL_KEYS = {"pre": "prefix", "suf": "suffix", "mid": "middle"}
 _SPECIAL = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 _PADDING = re.compile(r"\[PAD\d+\]")
 _LONGEST_MERGED = 256
@@ -82,7 +84,11 @@ class Vocabulary:
         )
         if adds_bos and (bos := named.get("bos_token")):
             backend.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", vocab[bos])])
-        return TokenizerFiles(backend, named, self._templates())
+        return TokenizerFiles(backend, named, self._templates(), infill_ids=self._infill_ids())
+
+    def _infill_ids(self) -> dict[str, int]:
+        keys = [*_OLDER_INFILL_KEYS.items(), *((role, f"fim_{role}") for role in _INFILL_ROLES)]
+        return {role: token for role, key in keys if (token := self._id(key)) is not None}
 
     def _byte_level(self, vocab: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer(_bpe(vocab, self._merges(vocab), ignore_merges=splitting.whole_words))
