@@ -1,195 +1,223 @@
-"""Splits a reply into its text and its tool calls, as it arrives.
+"""Splits an answer into its text and its tool calls, as it arrives.
 
-One parser reads both formats. A call is a JSON object that names an offered tool, and that follows `<tool_call>`, the
-start of the reply or another call. Anything else is text, unchanged. The parser is a generator that is given one
-character at a time, so its result cannot depend on how the reply was cut up.
+A call names an offered tool in the model's format, and has arguments whose meaning is plain. Anything else is text.
 """
 
 from __future__ import annotations
 
-import json
-import secrets
-from collections.abc import Collection, Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from foredraft.chat.calls.formats import CLOSE, OPEN, CallFormat, Json
+from foredraft.chat.calls.cursor import Cursor, MalformedError, Match, Parsing
+from foredraft.chat.calls.formats import (
+    HERMES_CLOSE,
+    HERMES_OPEN,
+    TAG,
+    CallFormat,
+    Envelope,
+    Json,
+    Keywords,
+    Tags,
+    only_at_start,
+)
+from foredraft.chat.calls.ids import new_id
+from foredraft.chat.calls.literals import LiteralReader, converted
+from foredraft.chat.calls.output import JsonOutput
+from foredraft.chat.calls.schemas import Expected
+from foredraft.chat.calls.tagged import TagReader
 from foredraft.results import Answer, CallArguments, CallStart, Part
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_FIRST_KEYS = tuple(f'"{key}"' for key in ("name", "type", *_ARGUMENT_KEYS))
-_SEPARATORS = (",", ";", "]")
-_LONGEST_HEAD = 512
-"""Arguments that start later than this in a call are not streamed, but given whole."""
-
-T = TypeVar("T")
-Parsing: TypeAlias = Generator[None, None, T]
-"""A parsing coroutine. It reads the current character, and yields to get the next, which is empty at the end."""
+_ANYTHING = Expected()
 
 
 @dataclass
-class CallPart:
-    index: int
-    name: str | None
-    """Set in a call's first part only."""
-    arguments: str
-
-
-class _Reader:
-    def __init__(self, names: Collection[str], *, parallel: bool = True) -> None:
-        """Unless `parallel`, calls after the first are dropped."""
-        self.calls = 0
-        self._names = names
-        self._parallel = parallel
-        self._char = ""
-        self._text: list[str] = []
-        self._parts: list[CallPart] = []
-        self._reader = self._reply()
-
-    def push(self, text: str, *, last: bool = False) -> tuple[str, list[CallPart]]:
-        """The text and the parts of calls that are now certain."""
-        for char in [*text, ""] if last else text:
-            self._char = char
-            next(self._reader, None)
-        certain = "".join(self._text), [part for part in self._parts if self._parallel or part.index == 0]
-        self._text, self._parts = [], []
-        return certain
-
-    def _reply(self) -> Parsing[None]:
-        at_start, after_call = True, False
-        while self._char:
-            lead = yield from self._spaces()
-            tag = yield from self._start_of(OPEN, CLOSE)
-            if after_call and tag == CLOSE:
-                continue
-            if after_call and not tag and self._char in ("", *_SEPARATORS):
-                yield
-                continue
-            lead += tag
-            if tag == OPEN:
-                lead += yield from self._spaces()
-                lead += yield from self._start_of("[")  # some models put a list of calls in one tag
-                lead += yield from self._spaces()
-            if self._char == "{" and (tag == OPEN or (not tag and (at_start or after_call))):
-                after_call = yield from self._object(lead)
-            else:
-                after_call = False
-                self._text.append(lead or self._char)
-                if not lead:
-                    yield
-            at_start = False
-
-    def _object(self, lead: str) -> Parsing[bool]:
-        """Whether the object here is a call. If not, it is text, and so is the `lead` that came before it."""
-        source = yield from self._start_of("{")
-        source += yield from self._spaces()
-        key = yield from self._start_of(*_FIRST_KEYS)
-        source += key
-        nesting = _Nesting()
-        while key in _FIRST_KEYS and nesting.takes(self._char):
-            source += self._char
-            if nesting.depth == 0:
-                called = self._whole_call(source)
-                self._text.append("" if called else lead + source)
-                yield
-                return called
-            if self._char == "{" and len(source) <= _LONGEST_HEAD and (name := self._name_in(source)):
-                yield from self._arguments(name, nesting)
-                return True
-            yield
-        self._text.append(lead + source)
-        return False
-
-    def _arguments(self, name: str, nesting: _Nesting) -> Parsing[None]:
-        """Pass on the arguments from their opening brace, and then skip the rest of the call."""
-        self._begin(name, "{")
-        yield
-        while nesting.depth > 1 and nesting.takes(self._char):
-            if not self._parts:
-                self._parts.append(CallPart(self.calls - 1, None, ""))
-            self._parts[-1].arguments += self._char
-            yield
-        while nesting.depth > 0 and nesting.takes(self._char):
-            yield
-
-    def _name_in(self, head: str) -> str | None:
-        """The tool's name, if `head` is a call as far as the opening brace of its arguments."""
-        fields = _parsed(head + "}}")
-        return self._offered(fields) if fields and list(fields)[-1] in _ARGUMENT_KEYS else None
-
-    def _whole_call(self, source: str) -> bool:
-        """Parse a call that cannot be streamed: its arguments come before its name, or in a string, or not at all."""
-        fields = _parsed(source)
-        keys = [key for key in _ARGUMENT_KEYS if key in fields]
-        name = self._offered(fields)
-        if name is None or not (keys or len(fields) == 1):
-            return False
-        arguments = (fields[keys[0]] if keys else None) or {}
-        self._begin(name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-        return True
-
-    def _offered(self, fields: dict[str, Any]) -> str | None:
-        name = fields.get("name")
-        return name if isinstance(name, str) and name in self._names else None
-
-    def _begin(self, name: str, arguments: str) -> None:
-        self._parts.append(CallPart(self.calls, name, arguments))
-        self.calls += 1
-
-    def _spaces(self) -> Parsing[str]:
-        spaces = ""
-        while self._char.isspace():
-            spaces += self._char
-            yield
-        return spaces
-
-    def _start_of(self, *words: str) -> Parsing[str]:
-        """Consume characters for as long as they begin one of the words, and return them."""
-        read = ""
-        while self._char and any(word.startswith(read + self._char) for word in words):
-            read += self._char
-            yield
-        return read
-
-
-class _Nesting:
-    """Follows the brackets and strings of JSON, from just inside an object."""
-
-    def __init__(self) -> None:
-        self.depth = 1
-        self._in_string = self._escaped = False
-
-    def takes(self, char: str) -> bool:
-        """Whether the character belongs to the JSON. The end of the reply does not, nor a tag that cuts it short."""
-        if not char or (char == "<" and not self._in_string):
-            return False
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = char == "\\", char != '"'
-        else:
-            self._in_string = char == '"'
-            self.depth += (char in "{[") - (char in "}]")
-        return True
-
-
-def _parsed(source: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(source, strict=False))
-    except (ValueError, RecursionError):
-        return {}
+class _Call:
+    name: str
+    arguments: JsonOutput = field(default_factory=JsonOutput)
+    announced: bool = False
 
 
 class CallParser:
+    """Reads one reply. `tools` are in OpenAI's form. Unless `parallel`, calls after the first are dropped."""
+
     def __init__(self, call_format: CallFormat, tools: Sequence[Json], parallel: bool = True) -> None:
-        self._reader = _Reader({tool["function"]["name"] for tool in tools}, parallel=parallel)
+        self._format = call_format
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        self._parallel = parallel
+        self._patterns = _Patterns(call_format)
+        self._cursor = Cursor()
+        self._call: _Call | None = None
+        self._count = 0
+        self._parts: list[Part] = []
+        self._words: list[str] = []
+        self._reader = self._reply()
 
     def push(self, text: str, *, last: bool = False, cut: bool = False) -> list[Part]:
         """The parts that are now certain. With `last`, `cut` says that the reply ran out of tokens."""
-        answer, pieces = self._reader.push(text, last=last)
-        parts: list[Part] = [Answer(answer)] if answer else []
-        for piece in pieces:
-            if piece.name is not None:
-                parts.append(CallStart(piece.index, f"call_{secrets.token_hex(12)}", piece.name))
-            parts.append(CallArguments(piece.index, piece.arguments))
+        self._cursor.feed(text, last, cut)
+        next(self._reader, None)
+        if self._call and self._call.arguments.flowing:
+            self._pass_on(self._call)
+        self._flush_words()
+        parts, self._parts = self._parts, []
         return parts
+
+    def _reply(self) -> Parsing[None]:
+        cursor, patterns = self._cursor, self._patterns
+        at_start, after_call = True, False
+        while char := (yield from cursor.skip_spaces()):
+            if at_start or after_call or char in patterns.first_characters:
+                openings = patterns.after_call if after_call else patterns.at_start if at_start else patterns.anywhere
+                if found := (yield from self._beginning(openings)):
+                    cursor.take(found.end)
+                    at_start, after_call = False, (yield from self._try_call(found.word))
+                    continue
+                if found := (yield from cursor.match_any(patterns.leftovers if after_call else self._format.ignored)):
+                    cursor.take(found.end)
+                    cursor.release()
+                    at_start = not after_call
+                    continue
+                if at_start and (opening := self._format.answer_opening.lstrip()) and (yield from cursor.sees(opening)):
+                    cursor.take(len(opening))
+                    cursor.release()
+                    continue
+            cursor.take_run(patterns.plain)
+            self._words.append(cursor.release())
+            at_start = after_call = False
+        if not after_call:
+            self._words.append(cursor.release())
+
+    def _beginning(self, openings: Sequence[str]) -> Parsing[Match | None]:
+        """The text from here to a call's arguments, or to just inside its envelope."""
+        for opening in openings:
+            found = yield from self._cursor.match(opening, 0, self._schemas)
+            if found and (head := (yield from self._cursor.match_any(self._patterns.heads, found.end, self._schemas))):
+                return head
+        return None
+
+    def _try_call(self, name: str) -> Parsing[bool]:
+        """Read a call, and say whether it was one. If not, what was read is text."""
+        try:
+            yield from self._enveloped(self._format.envelope) if self._format.envelope else self._arguments(name)
+        except MalformedError:
+            call = self._call
+            cut = self._cursor.cut and not (yield from self._cursor.peek())
+            if call and call.arguments.length and (cut or call.arguments.flowing):
+                if not cut:
+                    call.arguments.close_all()
+                self._end_call()
+            self._call = None
+            self._words.append(self._cursor.release())
+            return False
+        return True
+
+    def _arguments(self, name: str) -> Parsing[None]:
+        cursor, style, notation = self._cursor, self._format.arguments, self._format.notation
+        self._call = call = _Call(name)
+        expected, ends = self._expected(name), self._patterns.ends
+        if isinstance(style, Tags):
+            yield from TagReader(cursor, call.arguments, style, notation).members(expected, ends)
+        elif (yield from cursor.skip_spaces()) == ("(" if isinstance(style, Keywords) else "{"):
+            yield from LiteralReader(cursor, call.arguments, notation, ends).container(expected)
+        elif (yield from cursor.match_any(ends)):
+            call.arguments.value("{}")
+        else:
+            raise MalformedError
+        self._end_call()
+
+    def _enveloped(self, envelope: Envelope) -> Parsing[None]:
+        """Read a call that is one JSON object. Its arguments are streamed if they are an object, after its name."""
+        cursor, scratch = self._cursor, JsonOutput()
+        reader = LiteralReader(cursor, scratch, self._format.notation, self._patterns.ends)
+        name, arguments, strange, streamed = None, None, False, False
+        while True:
+            key = yield from reader.key()
+            if key in (envelope.name, "name") and name is None:
+                if (name := (yield from reader.string())) not in self._schemas:
+                    raise MalformedError
+            elif key not in (envelope.arguments, "arguments", "parameters") or streamed:
+                known = key in ("type", "id", *envelope.others)
+                if not known and name is None and arguments is None:
+                    raise MalformedError
+                strange |= not known
+                yield from reader.value(_ANYTHING, "}")
+            elif name is not None and (yield from cursor.skip_spaces()) == "{":
+                yield from self._arguments(name)
+                streamed = True
+            elif (arguments := (yield from reader.string())) is None:
+                scratch.drain()
+                yield from reader.value(_ANYTHING, "}")
+                arguments = scratch.drain()
+            if not (found := (yield from cursor.match(","))):
+                break
+            cursor.take(found.end)
+            if (yield from cursor.skip_spaces()) in ("{", "}"):
+                break
+        if not streamed:
+            closed = (yield from cursor.match_any(["}", *self._patterns.ends])) is not None
+            if name is None or (arguments is None and (strange or not closed)):
+                raise MalformedError
+            self._whole_call(name, "{}" if arguments in (None, "", "null", "[]") else arguments)
+
+    def _whole_call(self, name: str, arguments: str) -> None:
+        text = converted(arguments, self._expected(name), self._format.notation)
+        if text is None or not text.startswith("{"):
+            raise MalformedError
+        self._call = _Call(name)
+        self._call.arguments.value(text)
+        self._end_call()
+
+    def _expected(self, name: str) -> Expected:
+        return Expected([self._schemas[name]], self._schemas[name])
+
+    def _end_call(self) -> None:
+        assert self._call
+        self._pass_on(self._call)
+        self._cursor.release()
+        self._call, self._count = None, self._count + 1
+
+    def _pass_on(self, call: _Call) -> None:
+        text = call.arguments.drain()
+        if self._count and not self._parallel:
+            return
+        if not call.announced:
+            self._flush_words()
+            self._parts.append(CallStart(self._count, new_id(self._format), call.name))
+            call.announced = True
+        if text:
+            self._parts.append(CallArguments(self._count, text))
+
+    def _flush_words(self) -> None:
+        if text := "".join(self._words):
+            self._parts.append(Answer(text))
+        self._words = []
+
+
+class _Patterns:
+    """What the parser looks for in each place."""
+
+    def __init__(self, call_format: CallFormat) -> None:
+        openings = [*call_format.openings, *call_format.openings_after_text]
+        separators = [] if call_format.separator is None else [call_format.separator]
+        tail, closing = call_format.tail, call_format.closing
+        self.heads = call_format.heads
+        punctuation = re.findall(r"^\s*\]", closing)
+        if call_format.envelope:
+            # Models that write JSON objects mix up their formats, so any may use Hermes's tags, a list, or no marker.
+            head = call_format.heads[0]
+            openings = [*(_before_envelope(opening + head) for opening in openings), HERMES_OPEN, ""]
+            separators = [_before_envelope(separator + head) for separator in separators]
+            tail, self.heads, punctuation = tail.partition("}")[2], ("{", "[{"), [*",;]}"]
+        tags = [*TAG.findall(tail + closing), *([HERMES_CLOSE] if call_format.envelope else [])]
+        self.ends = [text for text in dict.fromkeys([tail, closing, *tags]) if text.strip()]
+        self.leftovers = [*self.ends, *filter(str.strip, [call_format.turn_end]), *call_format.ignored, *punctuation]
+        self.at_start = list(dict.fromkeys(openings))
+        self.after_call = list(dict.fromkeys([*separators, *openings]))
+        self.anywhere = [opening for opening in self.at_start if not only_at_start(opening)]
+        self.first_characters = {text.lstrip()[0] for text in (*self.anywhere, *call_format.ignored)}
+        self.plain = re.compile(rf"[^\s{re.escape(''.join(self.first_characters))}]*")
+
+
+def _before_envelope(pattern: str) -> str:
+    return pattern.rpartition("{")[0].rstrip().removesuffix("[")

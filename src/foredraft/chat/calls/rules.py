@@ -1,13 +1,20 @@
-"""Rules, in llguidance's dialect of Lark, for a reply that calls tools with valid arguments."""
+"""Lark rules for a reply that calls tools with valid arguments, in the model's own format."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
-from foredraft.chat.calls.formats import CLOSE, OPEN, CallFormat, Json
+from foredraft.chat.calls.argument_rules import ArgumentRules
+from foredraft.chat.calls.cases import UnenforceableError
+from foredraft.chat.calls.formats import NAME, WORD, CallFormat, Envelope, Json, only_at_start
+from foredraft.chat.calls.lark import ANY_TEXT, WORD_REGEX, Lark, any_token, escaped, quoted
+from foredraft.chat.calls.schemas import parameters_of
+from foredraft.errors import RequestError
 
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ENTRY = "calls_reply"
+_SOME_TEXT = "/(?s:.+)/"
 
 
 def call_rules(
@@ -18,23 +25,153 @@ def call_rules(
     required: bool,
     parallel: bool,
     answer: str | None = None,
+    enforceable: Callable[[Json], str] = json.dumps,
 ) -> dict[str, str] | None:
-    """Rules by name, of which `calls_reply` is the reply after any thought. None if there is nothing to enforce."""
+    """Rules by name, of which `calls_reply` is the reply after any thought. None if there is nothing to enforce.
 
-    def tag(text: str) -> str:
-        return f"<[{special[text]}]>" if text in special else json.dumps(text)
-
-    if not required and answer is None:
+    The reply is calls if they are `required`, or calls or the Lark expression `answer` if that is given. Otherwise it
+    is free text, in which a call to a strict tool has valid arguments. `special` has the id of every special token.
+    `enforceable` checks a schema's size, and gives its JSON text in the simplest terms.
+    """
+    functions = [tool["function"] for tool in tools]
+    free = not required and answer is None
+    if not functions or (free and not any(function.get("strict") for function in functions)):
         return None
-    functions = []
-    for tool in (tool["function"] for tool in tools):
-        key = '"arguments"' if call_format.tagged else '"parameters"'
-        head = " ".join(map(json.dumps, ["{", '"name"', ": ", f'"{tool["name"]}"', ", ", key, ": "]))
-        schema = {"type": "object", **(tool.get("parameters") or {}), "x-guidance": _LAYOUT}
-        functions.append(f'{head} %json {json.dumps(schema)} "}}"')
-    rules = {"calls_function": " | ".join(functions), "calls_one": "calls_function"}
-    if call_format.tagged:
-        rules["calls_one"] = rf'{tag(OPEN)} "\n" calls_function "\n" {tag(CLOSE)}'
-    several = parallel and call_format.tagged and not call_format.prompted
-    calls = r'calls_one ("\n" calls_one)*' if several else "calls_one"
-    return rules | {"calls_reply": calls if required else f"{calls} | {answer}"}
+    builder = _Builder(call_format, special, parallel, enforceable)
+    if free:
+        reply = (
+            builder.text_with_envelopes(functions, call_format.envelope)
+            if call_format.envelope
+            else builder.text(functions)
+        )
+    elif required:
+        reply = builder.calls(functions)
+    else:
+        reply = f"{builder.calls(functions)} | {builder.lark.text(call_format.answer_opening.lstrip())} {answer}"
+    builder.lark.define(_ENTRY, reply)
+    return builder.lark.rules
+
+
+class _Builder:
+    def __init__(
+        self, call_format: CallFormat, special: Mapping[str, int], parallel: bool, enforceable: Callable[[Json], str]
+    ) -> None:
+        self._format = call_format
+        self._special = special
+        self._parallel = parallel
+        self._enforceable = enforceable
+        self.lark = Lark({text: token for text, token in special.items() if call_format.uses(text)})
+
+    def calls(self, functions: Sequence[Json]) -> str:
+        bodies = {function["name"]: self._body(function, enforced=True) for function in functions}
+        call = self._any_call(bodies)
+        return f"{self.lark.rule(*map(self._opening, self._format.openings))} {call} {self._ending(call)}"
+
+    def text_with_envelopes(self, functions: Sequence[Json], envelope: Envelope) -> str:
+        """Free text, in which a strict tool's name and then the key of its arguments are followed by valid ones."""
+        lark = self.lark
+        name_keys, argument_keys = (
+            f"name|{escaped(envelope.name)}",
+            f"arguments|parameters|{escaped(envelope.arguments)}",
+        )
+        calls = []
+        for function in functions:
+            if function.get("strict"):
+                head = lark.lazy(rf'\s*"{escaped(function["name"])}"\s*,\s*"(?:{argument_keys})"\s*:')
+                calls.append(f'{head} " "? {self._arguments(function, enforced=True)}')
+        text, name_key = lark.terminal(_SOME_TEXT), lark.lazy(rf'(?s:.*)"(?:{name_keys})"\s*:')
+        pieces = [f"{name_key} {lark.rule(*calls)}?"]
+        if tokens := any_token(self._special.values()):
+            pieces.append(f"{text}? {tokens}")
+        return f"{lark.rule(*pieces)}* {text}?"
+
+    def text(self, functions: Sequence[Json]) -> str:
+        """Free text, until an opening and an offered tool's name turn the rest of the reply into calls.
+
+        No expression can span a special token, so the text is taken in stretches between those. What begins a call in
+        a stretch depends on the token before it.
+        """
+        lark = self.lark
+        bodies = {each["name"]: self._body(each, enforced=bool(each.get("strict"))) for each in functions}
+        ending, names = self._ending(self._any_call(bodies)), "|".join(map(escaped, bodies))
+        rests = {
+            name: lark.rule(*(lark.text(h.partition(NAME)[2].replace(NAME, name)) for h in self._format.heads))
+            for name in bodies
+        }
+        leads = self._leads()
+        after_name = "[^0-9A-Za-z_.-]" if f"{NAME}:" in self._format.heads[0] else "[^0-9A-Za-z_.:-]"
+        so_far, stretches, calls = lark.reserve(), [], []
+        others = any_token(token for text, token in self._special.items() if text not in leads)
+        places = {"": '""'} | {text: f"{so_far} {lark.text(text)}" for text in leads if text}
+        for token, place in [*places.items(), *([(None, f"{so_far} {others}")] if others else [])]:
+            choices = [*leads.get(None, []), *(leads.get(token, []) if token is not None else [])]
+            if not choices:
+                stretches.append(f"{place} {lark.terminal(_SOME_TEXT)}?")
+                continue
+            lead = f"(?:{'|'.join(choices)})"
+            passed = lark.terminal(rf"/{lead}(?:{names}){after_name}(?s:.*)/")
+            stretches.append(f"{place} {lark.terminal(f'{_SOME_TEXT} & ~/{lead}(?:{names})/ & ~{passed}')}?")
+            starts = {name: lark.terminal(f"/{lead}{escaped(name)}/ & ~{passed}") for name in bodies}
+            calls.append(f"{place} {lark.rule(*(f'{starts[name]} {rests[name]} {bodies[name]}' for name in bodies))}")
+        lark.define(so_far, " | ".join(stretches))
+        return f"{so_far} | {lark.rule(*calls)} {ending}"
+
+    def _leads(self) -> dict[str | None, list[str]]:
+        """Expressions for the text that leads up to a call's name, by the special token that must come before it.
+
+        That is empty for the start of the reply, and None if the text may come anywhere.
+        """
+        leads: dict[str | None, list[str]] = {}
+        before_name = self._format.heads[0].partition(NAME)[0]
+        for opening in (*self._format.openings, *self._format.openings_after_text):
+            *earlier, text = self.lark.split(opening + before_name)
+            pieces = [WORD_REGEX if piece == WORD else escaped(piece) for piece in re.findall(r"\w+|\S", text)]
+            regex = r"\s*".join(["", *pieces, ""])
+            token = earlier[-1] if earlier else "" if only_at_start(text) else None
+            leads.setdefault(token, []).append(regex if token is not None else ANY_TEXT.strip("/") + regex)
+        return leads
+
+    def _opening(self, pattern: str) -> str:
+        """The white space at its start is optional, as a thought or the prompt may have ended with it."""
+        spaces = pattern[: len(pattern) - len(pattern.lstrip())]
+        return " ".join([*(f"{quoted(space)}?" for space in spaces), self.lark.text(pattern.lstrip())])
+
+    def _any_call(self, bodies: Mapping[str, str]) -> str:
+        heads = self._format.heads
+        return self.lark.rule(
+            *(
+                f"{self.lark.rule(*(self.lark.text(head.replace(NAME, name)) for head in heads))} {body}"
+                for name, body in bodies.items()
+            )
+        )
+
+    def _ending(self, call: str) -> str:
+        """What follows the first call."""
+        separator, closing = self._format.separator, self.lark.text(self._format.closing)
+        if separator is None or not self._parallel:
+            return closing
+        line_break = "" if separator[:1].isspace() or separator[:1] == "," else r'"\n"?'
+        return f"({line_break} {self.lark.text(separator)} {call})* {closing}"
+
+    def _body(self, function: Json, enforced: bool) -> str:
+        """A call from its arguments on. An id that the template writes after them is optional."""
+        tail = self._format.tail.replace(NAME, function["name"])
+        tails = [tail, re.sub(rf',\s*"\w+":\s*"{WORD}"', "", tail)]
+        return self.lark.rule(f"{self._arguments(function, enforced)} {self.lark.rule(*map(self.lark.text, tails))}")
+
+    def _arguments(self, function: Json, enforced: bool) -> str:
+        name = function["name"]
+        schema = {"type": "object", **(parameters_of(function) if enforced else {})}
+        if schema["type"] != "object":
+            raise RequestError(f'the parameters of {name} must have "type": "object"', option="tools")
+        try:
+            return ArgumentRules(self.lark, self._format, json.loads(self._enforceable(schema))).arguments()
+        except UnenforceableError as error:
+            cause = f"use {error}, which cannot be enforced in this model's format for calls"
+            raise RequestError(f"the parameters of {name} {cause}; simplify them", option="tools") from None
+        except RequestError:
+            raise
+        except (AttributeError, TypeError, ValueError, RecursionError):
+            raise RequestError(
+                f"the parameters of {name} are not a valid JSON Schema; correct them", option="tools"
+            ) from None

@@ -2,57 +2,134 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
-from foredraft.chat.calls.formats import CLOSE, OPEN, CallFormat, Json
+from foredraft.chat.calls.formats import CallFormat, Json
+from foredraft.chat.calls.ids import acceptable_id
+from foredraft.chat.calls.output import as_json
+from foredraft.chat.calls.schemas import parameters_of
+from foredraft.chat.calls.writing import written_calls
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}
 
-To call one, write its name and arguments as JSON, like this, and wait for the result:
-<tool_call>
-{{"name": "...", "arguments": {{...}}}}
-</tool_call>
+To call one, write its name and arguments{manner}, like this, and wait for the result:
+{example}
 If no function is needed, answer in plain words."""
+_THOUGHTS = ("thinking", "reasoning_content", "reasoning")
 
 
 def shape_chat(messages: Sequence[Json], tools: Sequence[Json], call_format: CallFormat) -> tuple[list[Json], Json]:
-    """The messages for the template, and the variables that give it the tools."""
-    tools = [tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}} for tool in tools]
-    if call_format.prompted:
-        return _spelt_out([dict(message) for message in messages], tools), {}
-    if not call_format.tagged:
-        messages = [single for message in messages for single in _one_call_each(message)]
-    return list(messages), {"tools": tools} if tools else {}
+    """The messages for the template, and the variables that give it the tools.
+
+    Messages and tools are in OpenAI's form, but with text for content and a mapping for a call's arguments.
+    """
+    traits = call_format.template
+    turns = list(_linked(messages, call_format))
+    if traits.one_call_a_turn:
+        turns = list(_one_call_each(turns))
+    turns = [_with_calls(turn, call_format) if "tool_calls" in turn else turn for turn in turns]
+    if traits.needs_thought:
+        turns = [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in turns]
+    if not traits.writes_results:
+        turns = _results_as_text(turns)
+    functions = [_described(tool["function"]) for tool in tools]
+    if not functions:
+        return turns, {}
+    if traits.lists_tools:
+        return turns, {"tools": [{"type": "function", "function": function} for function in functions]}
+    instructions = _instructions(functions, call_format)
+    if turns[0]["role"] in ("system", "developer"):
+        instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *turns], {}
 
 
-def _one_call_each(message: Json) -> list[Json]:
-    """Split a message into one for each tool call, since Llama 3's template refuses a turn with two."""
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
+def _described(function: Json) -> Json:
+    """A function with all the fields that templates take for granted, and none that is not for the model."""
+    parameters = parameters_of(function) or {"type": "object", "properties": {}}
+    return {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
 
 
-def _spelt_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """The conversation with its tools, calls and results as ordinary text."""
-    turns: list[Json] = []
-    previous = None
-    for message in messages:
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous == "tool":
-                result = f"{turns.pop()['content']}\n{result}"
-            turns.append({"role": "user", "content": result})
-        else:
-            calls = [f"{OPEN}\n{_text(call['function'])}\n{CLOSE}" for call in message.pop("tool_calls", [])]
-            turns.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-        previous = message["role"]
-    if tools:
-        instructions = _INSTRUCTIONS.format(tools="\n".join(_text(tool["function"]) for tool in tools))
-        if turns[0]["role"] in ("system", "developer"):
-            instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
-        turns.insert(0, {"role": "system", "content": instructions})
-    return turns
+def _linked(messages: Sequence[Json], call_format: CallFormat) -> Iterator[Json]:
+    """Copies of the messages, in which each call has an id, and each result has its call's id and name."""
+    waiting: dict[str, str] = {}
+    for position, message in enumerate(messages):
+        turn = {key: value for key, value in message.items() if key != "tool_calls"}
+        if calls := message.get("tool_calls"):  # some templates take [] for a call
+            ids = [acceptable_id(call.get("id") or f"call_{position}_{n}", call_format) for n, call in enumerate(calls)]
+            turn["tool_calls"] = [call | {"id": id} for call, id in zip(calls, ids, strict=True)]
+            waiting = {call["id"]: call["function"]["name"] for call in turn["tool_calls"]}
+        elif turn["role"] == "tool":
+            namesakes = (id for id, name in waiting.items() if name == turn.get("name", name))
+            given = turn.get("tool_call_id") or next(namesakes, f"call_{position}")
+            turn["tool_call_id"] = acceptable_id(str(given), call_format)
+            if name := waiting.pop(turn["tool_call_id"], None):
+                turn.setdefault("name", name)
+        yield turn
 
 
-def _text(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _one_call_each(turns: Sequence[Json]) -> Iterator[Json]:
+    """Give each call a turn of its own, followed by its result."""
+    position = 0
+    while position < len(turns):
+        turn, position = turns[position], position + 1
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            yield turn
+            continue
+        following = takewhile(lambda index: turns[index]["role"] == "tool", range(position, len(turns)))
+        results: dict[str, list[Json]] = {}
+        for index in following:
+            results.setdefault(turns[index]["tool_call_id"], []).append(turns[index])
+            position = index + 1
+        for number, call in enumerate(calls):
+            yield ({"role": turn["role"], "content": ""} if number else turn) | {"tool_calls": [call]}
+            yield from results.pop(call["id"], ())
+        for unclaimed in results.values():
+            yield from unclaimed
+
+
+def _with_calls(turn: Json, call_format: CallFormat) -> Json:
+    traits, calls = call_format.template, turn["tool_calls"]
+    if not traits.writes_calls:
+        text = written_calls([call["function"] for call in calls], call_format)
+        others = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return others | {"content": "\n".join(filter(None, [turn["content"], text]))}
+    if traits.arguments_as_text:
+        turn = turn | {"tool_calls": [call | {"function": _with_text(call["function"])} for call in calls]}
+    if traits.content_hides_calls:
+        return turn | {"content": ""}
+    if traits.content_is_thought and turn["content"]:
+        thoughts = {key: f"{turn[key]}\n{turn['content']}" for key in _THOUGHTS if turn.get(key)}
+        return turn | thoughts | ({"content": ""} if thoughts else {})
+    return turn
+
+
+def _with_text(function: Json) -> Json:
+    arguments = function["arguments"]
+    return function | {"arguments": arguments if isinstance(arguments, str) else as_json(arguments)}
+
+
+def _results_as_text(turns: Sequence[Json]) -> list[Json]:
+    """The conversation with each run of results as one turn of the user's."""
+    shaped: list[Json] = []
+    runs: dict[int, list[str]] = {}
+    for turn in turns:
+        if turn["role"] != "tool":
+            shaped.append(turn)
+            continue
+        if len(shaped) - 1 not in runs:
+            shaped.append({"role": "user"})
+        runs.setdefault(len(shaped) - 1, []).append(f"<tool_response>\n{turn['content']}\n</tool_response>")
+    for position, results in runs.items():
+        shaped[position]["content"] = "\n".join(results)
+    return shaped
+
+
+def _instructions(functions: Sequence[Json], call_format: CallFormat) -> str:
+    example = written_calls([{"name": "...", "arguments": {"...": "..."}}], call_format)
+    return _INSTRUCTIONS.format(
+        tools="\n".join(map(as_json, functions)),
+        manner=" as JSON" if call_format.envelope else "",
+        example=example.replace('{"...": "..."}', "{...}"),
+    )
