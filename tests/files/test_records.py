@@ -96,7 +96,7 @@ def test_a_bad_line_spoils_no_other(bad, cause, place):
         (b"[]", "f.json", "is empty"),
         (b"\x89PNG\r\n\x1a\n\0\0", "f", "not text"),
         (gzip.compress(b"a\nb")[:-9], "f", "damaged gzip"),
-        (b"id,prompt\n1,Hi", "f.CSV", "is a table"),
+        (b"PK\x03\x04", "f.XLSX", "save it as CSV"),
         (b'[\n {"a": 1},\n {"a" 2},\n "b"\n]', "f", "f, line 3: it is not valid JSON"),
         (b'[\n {\n  "a": [\n   "b"\n  ]', "f", "f, line 5: it is not valid JSON"),
     ],

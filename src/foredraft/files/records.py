@@ -1,4 +1,4 @@
-"""Reads a file of prompts or other records: JSON Lines, a JSON array, or one text a line."""
+"""Reads a file of prompts or other records: JSON Lines, a JSON array, a table, or one text a line."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 
 from foredraft.errors import RequestError, shown
 from foredraft.files.decoding import decode, read_bytes
+from foredraft.files.tables import is_table, table_rows
 
 logger = logging.getLogger("foredraft")
 
@@ -25,13 +26,14 @@ MAX_RECORDS = 1_000_000
 MAX_DEPTH = 32
 PROMPT_FIELDS = ("prompt", "messages")
 
-_TEXT_FIELDS = (*PROMPT_FIELDS, "content")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_BINARY_TABLE_SUFFIXES = (".xls", ".xlsx", ".ods", ".numbers", ".parquet")
 # Files that were joined end to end leave byte order marks between records, and lines cut from an array leave commas.
 _GAP = re.compile(r"[\s,\ufeff]*")
 _COMMENT_OR_FENCE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
 _FENCE = re.compile(r"\s*```+\s*(jsonl?|ndjson)?\s*", re.IGNORECASE)
+_FENCED_TABLE = re.compile(r"```\w*(\n.*)\n```\s*", re.DOTALL)
 _MOST_LINES_NAMED = 10
 _LINE = re.compile(r"^[^\S\n]*\S.*", re.MULTILINE)
 _OPENS_JSON = re.compile(r"""\s*(\{\s*(["']|$)|\[\s*(["{\[]|$|\d+\s*(,[\d\s,]*\]?|\])$))""")
@@ -47,25 +49,32 @@ class Record:
     line: int
     """Where it starts, counting from 1."""
     value: Any = None
-    """A JSON value, or a line of plain text."""
+    """A JSON value, a row's cells by column, or a line of plain text."""
     error: str | None = None
     """Why it has no value."""
 
 
-def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """A file's records. A bad line becomes a record with an error; an empty or unusable file is a RequestError."""
-    return parse_records(read_bytes(Path(path), MAX_BYTES), os.fspath(path))
+def read_records(path: str | os.PathLike[str], fields: Sequence[str] = PROMPT_FIELDS) -> list[Record]:
+    """A file's records. A bad line becomes a record with an error; an empty or unusable file is a RequestError.
+
+    `fields` are the names that a record's prompt may have.
+    """
+    return parse_records(read_bytes(Path(path), MAX_BYTES), os.fspath(path), fields)
 
 
-def parse_records(data: bytes, source: str) -> list[Record]:
+def parse_records(data: bytes, source: str, fields: Sequence[str] = PROMPT_FIELDS) -> list[Record]:
     suffix = Path(source.lower().removesuffix(".gz")).suffix
-    if suffix in _TABLE_SUFFIXES:
-        raise RequestError(f"{source} is a table; save it as JSON Lines, or as a .txt file with one prompt a line")
+    if suffix in _BINARY_TABLE_SUFFIXES:
+        raise RequestError(f"{source} is a table in a binary format; save it as CSV or JSON Lines")
     text = decode(_unzipped(data, source), source, MAX_BYTES, keep_damage=True)
     bare = _COMMENT_OR_FENCE.sub("", text)  # no JSON string spans lines, so this cuts into none
-    if suffix in _JSON_SUFFIXES or _looks_like_json(bare):
+    if not text.strip():
+        records = []
+    elif suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and _looks_like_json(bare)):
         _warn_of_comments(text, source)
-        records = _json_records(bare, source)
+        records = _json_records(bare, source, fields)
+    elif suffix in _TABLE_SUFFIXES or fields != PROMPT_FIELDS or is_table(text, fields):
+        records = _limited(_table_records(text, source, fields), source)
     else:
         records = _limited(_text_lines(text), source)
     if not records:
@@ -73,14 +82,15 @@ def parse_records(data: bytes, source: str) -> list[Record]:
     return records
 
 
-def prompt_of(value: Any) -> str | list[Any]:
+def prompt_of(value: Any, fields: Sequence[str] = PROMPT_FIELDS) -> str | list[Any]:
     """The prompt in a record's value. The items of a list are checked later, when it is tokenised."""
     if isinstance(value, dict):
-        given = [name for name in PROMPT_FIELDS if value.get(name) is not None]
-        if not given and value.keys() & PROMPT_FIELDS:
+        given = [name for name in fields if value.get(name) is not None]
+        if not given and value.keys() & fields:
             raise RequestError("the prompt is null; fill it in or remove it")
         if not given:
-            raise RequestError(f'it has neither "prompt" nor "messages"; its fields are {shown(list(value))}')
+            wanted = " or ".join(f'"{name}"' for name in fields)
+            raise RequestError(f"it has no {wanted}; its fields are {shown(list(value))}")
         if len(given) > 1:
             raise RequestError('it has both "prompt" and "messages"; keep one')
         value = value[given[0]]
@@ -101,8 +111,8 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
-def _holds_a_prompt(value: Any) -> bool:
-    return isinstance(value, dict) and any(value.get(name) is not None for name in PROMPT_FIELDS)
+def _holds_a_prompt(value: Any, fields: Sequence[str] = PROMPT_FIELDS) -> bool:
+    return isinstance(value, dict) and any(value.get(name) is not None for name in fields)
 
 
 def _warn_of_comments(text: str, source: str) -> None:
@@ -144,6 +154,19 @@ def _text_lines(text: str) -> Iterator[Record]:
         yield Record(number, error=_NOT_UTF8) if _DAMAGE.search(line) else Record(number, line.removeprefix("\ufeff"))
 
 
+def _table_records(text: str, source: str, fields: Sequence[str]) -> Iterator[Record]:
+    fenced = _FENCED_TABLE.fullmatch(text)
+    for number, row in table_rows(fenced[1] if fenced else text, source, fields):
+        if isinstance(row, RequestError):
+            yield Record(number, error=str(row))
+        elif _is_too_deep(row):
+            yield Record(number, error=_TOO_DEEP)
+        elif _DAMAGE.search(json.dumps(row, ensure_ascii=False)):
+            yield Record(number, error=_NOT_UTF8)
+        else:
+            yield Record(number, row)
+
+
 def _looks_like_json(text: str) -> bool:
     lines = [line.strip(" \t,\ufeff") for _, line in islice(_lines(text), 100)]
     if lines and _OPENS_JSON.match(lines[0]):
@@ -151,54 +174,55 @@ def _looks_like_json(text: str) -> bool:
     return 2 * sum(bool(_OPENS_JSON.match(line) or _QUOTED.fullmatch(line)) for line in lines) > len(lines)
 
 
-def _json_records(text: str, source: str) -> list[Record]:
+def _json_records(text: str, source: str, fields: Sequence[str]) -> list[Record]:
     try:
-        return _whole(text, source)
+        return _whole(text, source, fields)
     except json.JSONDecodeError as error:
         # Where values span lines, nothing after a mistake can be trusted to start a record.
         if _ONLY_BRACKETS.fullmatch(next(_lines(text))[1]):
             raise RequestError(f"{source}, line {error.lineno}: {_explained(error)}") from None
-    return _limited((record for number, line in _lines(text) for record in _one_line(line, number, source)), source)
+    records = (record for number, line in _lines(text) for record in _one_line(line, number, source, fields))
+    return _limited(records, source)
 
 
-def _whole(text: str, source: str) -> list[Record]:
+def _whole(text: str, source: str, fields: Sequence[str]) -> list[Record]:
     """The items of the array that is the whole file, or else the values that follow one another."""
     start, end = _after_gap(text, 0), len(text.rstrip()) - 1
     if text.startswith("[", start) and text.startswith("]", end):
         try:
-            items = _limited(_values(text[:end], start + 1), source)
+            items = _limited(_values(text[:end], start + 1, fields), source)
         except json.JSONDecodeError as error:
             if not text.startswith("]", error.pos):  # which would be the end of the first of several arrays
                 raise
         else:
-            if not _is_one_prompt([item.value for item in items]):
+            if not _is_one_prompt([item.value for item in items], fields):
                 return items
-    return _limited(_values(text, start), source)
+    return _limited(_values(text, start, fields), source)
 
 
-def _is_one_prompt(items: list[Any]) -> bool:
+def _is_one_prompt(items: list[Any], fields: Sequence[str]) -> bool:
     """Whether an array holds token ids or chat messages, rather than records. A record may have a role too."""
-    if all(isinstance(item, dict) and "role" in item and not _holds_a_prompt(item) for item in items):
+    if all(isinstance(item, dict) and "role" in item and not _holds_a_prompt(item, fields) for item in items):
         return any("content" in item or "tool_calls" in item for item in items)
     return all(isinstance(item, int) for item in items)
 
 
-def _one_line(line: str, number: int, source: str) -> list[Record]:
+def _one_line(line: str, number: int, source: str, fields: Sequence[str]) -> list[Record]:
     try:
-        return _limited(_values(line, 0, number, strict=False), source)  # a typed tab does no harm
+        return _limited(_values(line, 0, fields, number, strict=False), source)  # a typed tab does no harm
     except json.JSONDecodeError as error:
         return [Record(number, error=_NOT_UTF8 if _DAMAGE.search(line) else _explained(error))]
 
 
-def _values(text: str, position: int, line: int = 1, *, strict: bool = True) -> Iterator[Record]:
+def _values(text: str, position: int, fields: Sequence[str], line: int = 1, *, strict: bool = True) -> Iterator[Record]:
     """A record for each JSON value from `position` on."""
     repeated: list[str] = []
 
     def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)  # which keeps only the last value of a name
-        if len(fields) < len(pairs):
-            repeated.extend(name for name, value in pairs if name in _TEXT_FIELDS and value != fields[name])
-        return fields
+        kept = dict(pairs)  # which has only the last value of a name
+        if len(kept) < len(pairs):
+            repeated.extend(name for name, value in pairs if name in (*fields, "content") and value != kept[name])
+        return kept
 
     decoder, counted = json.JSONDecoder(object_pairs_hook=as_object, strict=strict), 0
     while (start := _after_gap(text, position)) < len(text):
