@@ -1,4 +1,5 @@
 from contextlib import closing
+from operator import attrgetter
 
 import pytest
 
@@ -7,6 +8,7 @@ from foredraft.bulk import Item, run_batch
 from foredraft.errors import GenerationError, RequestError
 
 OPTIONS = {"seed": 3, "ignore_eos": True}
+PROMPT_OF = attrgetter("prompt")
 
 
 def items_with(*prompts):
@@ -14,7 +16,7 @@ def items_with(*prompts):
 
 
 def endings(llm, items, size, **options):
-    outputs = run_batch(llm._session, items, llm.tokenize, OPTIONS | options, size)
+    outputs = run_batch(llm._session, items, PROMPT_OF, OPTIONS | options, size)
     return {item.line: end for item, output in outputs if (end := getattr(output, "result", output))}
 
 
@@ -55,7 +57,7 @@ def test_a_bad_option_fails_the_run_and_not_each_item(llm):
 
 def test_stopping_early_cancels_the_rest(llm):
     scheduler = llm._session.engine.scheduler
-    with closing(run_batch(llm._session, items_with([10], [11]), llm.tokenize, OPTIONS, 2)) as outputs:
+    with closing(run_batch(llm._session, items_with([10], [11]), PROMPT_OF, OPTIONS, 2)) as outputs:
         next(outputs)
         assert len(scheduler.running) == 2
     assert not scheduler.running

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import time
@@ -7,40 +6,8 @@ import pytest
 
 from foredraft.cli.flags import ModelFlags
 from foredraft.files.journal import Journal
+from tests.bulk.jobs import CHAT, SYSTEM, user
 from tests.cli.processes import PATIENCE, Child
-
-CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "So"}]
-SYSTEM = {"role": "system", "content": "Be brief"}
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-class Job:
-    def __init__(self, folder, cli, model):
-        self.folder, self.input, self.output = folder, folder / "in.jsonl", folder / "out.jsonl"
-        self.journal = folder / "out.jsonl.journal"
-        self.command = ["generate", "-m", model, "--threads", 1, "--seed", 1, "--max-tokens", 8]
-        self.command += ["--input", self.input, "--output", self.output]
-        self._cli = cli
-
-    def write(self, *values):
-        self.input.write_bytes(b"\n".join(v if isinstance(v, bytes) else json.dumps(v).encode() for v in values))
-
-    def run(self, *flags, **keywords):
-        return self._cli(*self.command, *flags, **keywords)
-
-    def column(self, name):
-        return [json.loads(line).get(name) for line in self.output.read_text().splitlines()]
-
-    def files(self):
-        return {path.name: path.read_bytes() for path in self.folder.iterdir() if path.is_file()}
-
-
-@pytest.fixture
-def job(tmp_path, cli, model):
-    return Job(tmp_path, cli, model)
 
 
 @pytest.fixture
@@ -105,6 +72,42 @@ def test_bad_lines_are_reported_and_cost_no_other(job, alone):
 def test_fields_that_are_ignored_are_named(job):
     job.write({"prompt": "One", "temperature": 0})
     assert "ignored: ['temperature']" in job.run().err
+
+
+def test_a_spreadsheet_gives_what_its_prompts_would_alone(job, alone):
+    sheet = job.folder / "sheet.csv"
+    sheet.write_text('sep=;\nId;Question;Notes\n7;"One;\ntwo";x\n;;\n8;;x\n9;Three\n', "utf-16", newline="\r\n")
+    assert "--prompt-field" in job.run("--input", sheet).err
+    status, _, err = job.run("--input", sheet, "--prompt-field", "question")
+    assert status == 1 and "line 6: the prompt is empty" in err and "ignored: ['Notes']" in err
+    assert (job.column("id"), job.column("line")) == (["7", "8", "9"], [3, 6, 7])
+    assert job.column("token_ids")[::2] == alone(user("One;\ntwo"), user("Three"))
+
+
+def test_prompt_field_in_json(job, alone):
+    job.write({"text": "One", "prompt": "Other"}, {"text": CHAT}, {"prompt": "Other"})
+    assert "ignored: ['prompt']" in job.run("--prompt-field", "text").err
+    assert job.column("token_ids")[:2] == alone(user("One"), CHAT)
+    assert 'it has no "text"' in job.column("error")[2]
+
+
+def test_a_final_message_is_continued(job, llm):
+    job.write(CHAT[:2])
+    job.run("--continue-final-message")
+    assert job.column("prompt_tokens") == [
+        llm.generate(CHAT[:2], continue_final_message=True, max_tokens=1).stats.prompt_tokens
+    ]
+    assert job.column("prompt_tokens")[0] < len(llm.tokenize(CHAT[:2]))
+
+
+def test_a_thought_is_given_apart_from_the_answer(job):
+    job.write("One")
+    job.run("--regex", "<think>Hmm</think>Yes", "--max-tokens", 40)
+    assert [job.column(name) for name in ("text", "reasoning", "content")] == [
+        ["<think>Hmm</think>Yes"],
+        ["Hmm"],
+        ["Yes"],
+    ]
 
 
 def test_a_second_run_does_only_what_is_missing(job, monkeypatch):

@@ -9,6 +9,8 @@ import sys
 
 # Only ever waited for in full when a test is failing.
 PATIENCE = 60
+READY = b"\x1b[?2004h"
+"""Turns bracketed paste on, which the chat's editor does once it has the terminal."""
 
 
 class Child:

@@ -7,6 +7,7 @@ from tests.support.checkpoints import write_checkpoint
 
 # Every reply is "cccc", which is token 70 four times.
 FLAGS = ("--logit-bias", "70=99", "--max-tokens", 4, "--threads", 1, "-d", "none", "--backend", "native")
+THINKS = "<think>Hmm</think>Yes"
 
 
 def said(*contents, system=None):
@@ -60,6 +61,18 @@ def test_without_a_template_the_chat_is_one_running_text(chat, llm, tmp_path):
     outcome, prompts = chat(["one", "two"], "-m", write_checkpoint(tmp_path, chat_template=False))
     assert prompts[-1] == llm.tokenize("onecccc\ntwo")[1:]
     assert outcome.err.count("no chat template") == 1
+
+
+def test_a_thought_goes_back_as_reasoning_content_and_a_pipe_still_gets_it(cli, tmp_path):
+    template = "{{ raise_exception(messages[1].reasoning_content ~ messages[1].content) if messages[1] else 'x' }}"
+    flags = ("-m", write_checkpoint(tmp_path, chat_template=template), "-d", "none", "--regex", THINKS)
+    _, out, err = cli("chat", *flags, stdin=b"one\ntwo")
+    assert out == f"{THINKS}\n" and err.endswith(" HmmYes\n")
+
+
+def test_separate_thoughts_go_to_stderr(cli, model):
+    _, out, err = cli("chat", "-m", model, "--regex", THINKS, "--reasoning-format", "separate", stdin=b"one")
+    assert out == "Yes\n" and "Hmm" in err.splitlines()
 
 
 def test_binary_input_ends_the_chat(cli, model):

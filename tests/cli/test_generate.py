@@ -68,6 +68,23 @@ def test_template_variables(cli, tmp_path):
     assert outcome.err.endswith("False calm\n")
 
 
+def test_reasoning_effort_reaches_the_template(cli, tmp_path):
+    folder = write_checkpoint(tmp_path, chat_template="{{ raise_exception(reasoning_effort) }}")
+    assert cli("generate", "hi", "-m", folder, "--reasoning-effort", "low").err.endswith(" low\n")
+
+
+def test_a_thought_that_the_template_opens_ends_at_its_budget(cli, tmp_path):
+    folder = write_checkpoint(tmp_path, chat_template=CHAT_TEMPLATE + "{{ '<think>' if add_generation_prompt }}")
+    flags = ("--max-reasoning-tokens", 3, "--logit-bias", "70=99", "--reasoning-format", "separate", "--regex", "Yes")
+    _, out, err = cli("generate", "hi", "-m", folder, *SHORT, *flags)
+    assert out == "Yes" and "ccc" in err.splitlines()
+
+
+def test_a_suffix_needs_a_model_that_fills_in(generate):
+    status, _, err = generate("def f(", "--suffix", "):")
+    assert status == 1 and "fill" in err.splitlines()[-1]
+
+
 def test_a_model_without_a_template_runs_raw_with_a_notice(cli, llm, tmp_path):
     _, out, err = cli("generate", "hello", "-m", write_checkpoint(tmp_path, chat_template=False), *SHORT)
     assert out == llm.generate("hello", **SAME).text
@@ -186,6 +203,14 @@ def test_show_drafts_keeps_text_that_lags_its_tokens(generate, draft):
         (["hi", "--prediction", "a", "--prediction-file", "x"], 2, "not both"),
         (["hi", "--json", "--show-drafts"], 2, "not both"),
         (["hi", "--raw", "--no-think"], 2, "drop --raw"),
+        (["hi", "--raw", "--reasoning-effort", "low"], 2, "drop --raw"),
+        (["hi", "--suffix", "x", "--no-think"], 2, "drop --suffix"),
+        (["hi", "--no-think", "--reasoning-effort", "low"], 2, "not both"),
+        (["hi", "--reasoning-effort", "lots"], 1, "low, medium, high"),
+        (["hi", "--reasoning-format", "apart"], 1, "inline, separate"),
+        (["hi", "--max-reasoning-tokens", "-1"], 2, "--max-reasoning-tokens"),
+        (["hi", "--continue-final-message"], 2, "for a file of prompts"),
+        (["hi", "--prompt-field", "q"], 2, "for a file of prompts"),
         (["hi", "--logprobs", "1"], 2, "add --json"),
         (["hi", "--temperature", "-1"], 1, "temperature"),
         (["hi", "--top-p", "nan"], 1, "top_p"),

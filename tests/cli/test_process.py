@@ -10,7 +10,7 @@ import pytest
 
 from foredraft.cli.progress import PrefillBar
 from foredraft.cli.terminal import Output
-from tests.cli.processes import Child
+from tests.cli.processes import READY, Child
 from tests.support.checkpoints import write_checkpoint
 
 EVERYTHING = ("stdin", "stdout", "stderr")
@@ -134,7 +134,7 @@ def test_a_typed_chat_keeps_its_prompt_off_a_redirected_stdout(endless):
     with Child("chat", *endless, "--max-tokens", 3, terminal=["stdin", "stderr"]) as child:
         child.read(until=b">>> ")
         child.type(b"hello\n")
-        child.read(until=b">>> ")
+        child.read(until=READY)
         child.interrupt()
         assert (child.wait(), child.read("stdout")) == (130, b"ccc\n")
 

@@ -12,12 +12,15 @@ from foredraft.results import Delta
 if TYPE_CHECKING:
     from foredraft.engine.request import Request
     from foredraft.engine.session import Session
+    from foredraft.text.prompts import Prompt
+
+_CONSTRAINTS = ("json_schema", "regex")
 
 
 def run_batch(
     session: Session,
     items: Iterable[Item],
-    tokenize: Callable[[Any], list[int]],
+    prompt_of: Callable[[Item], Prompt],
     keywords: Mapping[str, Any],
     size: int,
 ) -> Generator[tuple[Item, Delta | ForedraftError], None, None]:
@@ -29,7 +32,8 @@ def run_batch(
         while True:
             while len(running) < size and (item := next(waiting, None)):
                 try:
-                    request = session.request(tokenize(item.prompt), options)
+                    own = session.options(_overridden(keywords, item.keywords)) if item.keywords else options
+                    request = session.choices(prompt_of(item), own, 1 + (item.choice or 0))[-1]
                 except ForedraftError as error:
                     yield item, error
                 else:
@@ -48,3 +52,13 @@ def run_batch(
                     del running[request]
     finally:
         session.cancel(list(running))
+
+
+def _overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A line's own options win over the run's. Template variables do so one by one."""
+    keywords, name = {**shared, **own}, "chat_template_kwargs"
+    if name in shared and isinstance(own.get(name), dict):
+        keywords[name] = shared[name] | own[name]
+    if own.keys() & _CONSTRAINTS:
+        keywords |= {constraint: own.get(constraint) for constraint in _CONSTRAINTS}
+    return keywords

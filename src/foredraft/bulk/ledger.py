@@ -16,7 +16,7 @@ from foredraft.files.journal import Journal
 
 VERSION = 1
 
-_FRAME = ("version", "line", "id")
+_FRAME = ("version", "line", "id", "choice")
 _OPENING = b'{"version": '
 
 
@@ -73,7 +73,8 @@ class Ledger:
             self._journal.remove()
 
     def _entry(self, item: Item) -> dict[str, Any]:
-        entry = {"version": VERSION, "line": item.line} | ({} if item.id is None else {"id": item.id})
+        frame = zip(_FRAME, (VERSION, item.line, item.id, item.choice), strict=True)
+        entry = {name: value for name, value in frame if value is not None}
         return entry | ({"error": item.error} if item.error else self._results[item.key])
 
     def _written(self) -> dict[str, dict[str, Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -22,11 +22,12 @@ from foredraft.cli.report import json_line
 from foredraft.cli.terminal import note, report_error
 from foredraft.errors import ForedraftError, RequestError
 from foredraft.files.journal import fingerprint
-from foredraft.files.records import MAX_BYTES, Record, is_chat, parse_records, read_records
+from foredraft.files.records import MAX_BYTES, PROMPT_FIELDS, Record, is_chat, parse_records, read_records
 from foredraft.results import Result
 
 if TYPE_CHECKING:
     from foredraft.engine.session import Session
+    from foredraft.text.prompts import Prompt
 
 DEFAULT_BATCH_SIZE = 16
 
@@ -38,7 +39,8 @@ _option = functools.partial(typer.Option, rich_help_panel="Many prompts")
 @dataclass(frozen=True)
 class BulkFlags:
     input_file: Annotated[
-        Path | None, _option("--input", metavar="PATH", help="Prompts: JSON Lines, a JSON array, or one a line.")
+        Path | None,
+        _option("--input", metavar="PATH", help="Prompts: JSON, JSON Lines, CSV, TSV, a batch file, or one a line."),
     ] = None
     output_file: Annotated[
         Path | None, _option("--output", metavar="PATH", help="The results, as JSON Lines. Run again to resume.")
@@ -47,22 +49,30 @@ class BulkFlags:
         int | None,
         _option(metavar="N", min=1, max=32, help="Prompts that run at once.", show_default=str(DEFAULT_BATCH_SIZE)),
     ] = None
+    prompt_field: Annotated[
+        str | None, _option(metavar="NAME", help="The field or column that holds each prompt.", show_default="prompt")
+    ] = None
+    continue_final_message: Annotated[
+        bool, _option("--continue-final-message", help="Continue each chat's last message, which is the assistant's.")
+    ] = False
 
 
 def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, prompting: PromptFlags) -> None:
     """Answer every prompt of the input file. The model is loaded last, and only if there is work left for it."""
     source, output = _paths(flags)
-    system = None if prompting.system is None else argument_text(prompting.system, "--system")
-    template_kwargs, keywords = prompting.template_kwargs(), sampling.keywords()
-    settings = _settings(model, keywords) | {"system": system, "raw": prompting.raw, "template": template_kwargs}
-    items = items_of(_records(source), settings)
+    system, keywords = prompting.system_text(), prompting.keywords() | sampling.keywords()
+    if flags.continue_final_message:
+        keywords["continue_final_message"] = True
+    settings = _settings(model, keywords) | {"system": system, "raw": prompting.raw}
+    fields = PROMPT_FIELDS if flags.prompt_field is None else (argument_text(flags.prompt_field, "--prompt-field"),)
+    items = items_of(_records(source, fields), settings, fields)
 
     with closing(Ledger(output, items, settings)) as ledger, closing(_Tally(items, ledger)) as tally:
         if todo := [item for item in items if not item.error and not ledger.has(item)]:
             with model.load() as session, interruptible():
                 keywords = with_fallback_temperature(keywords, session)
-                tokenize = _tokenizer(session, system, prompting.raw, template_kwargs)
-                _run(session, todo, tokenize, keywords, flags.batch_size or DEFAULT_BATCH_SIZE, ledger, tally)
+                prompt_of = _prompt_maker(session, system, prompting.is_raw)
+                _run(session, todo, prompt_of, keywords, flags.batch_size or DEFAULT_BATCH_SIZE, ledger, tally)
         ledger.finish()
     note(f"Wrote {output}: {tally.summary()}")
     if tally.failed:
@@ -72,7 +82,7 @@ def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, 
 def _run(
     session: "Session",
     todo: Sequence[Item],
-    tokenize: Callable[[Any], list[int]],
+    prompt_of: Callable[[Item], "Prompt"],
     keywords: dict[str, Any],
     size: int,
     ledger: Ledger,
@@ -80,7 +90,7 @@ def _run(
 ) -> None:
     tally.start()
     try:
-        with closing(run_batch(session, todo, tokenize, keywords, size)) as outputs:
+        with closing(run_batch(session, todo, prompt_of, keywords, size)) as outputs:
             for item, output in outputs:
                 if isinstance(output, ForedraftError):
                     item.error = str(output)
@@ -97,6 +107,9 @@ def _run(
 
 def _paths(flags: BulkFlags) -> tuple[Path, Path]:
     source, output = flags.input_file, flags.output_file
+    if source is None and output is None and (flags.prompt_field is not None or flags.continue_final_message):
+        flag = "--continue-final-message" if flags.continue_final_message else "--prompt-field"
+        raise typer.BadParameter(f"{flag} is for a file of prompts; add --input and --output, or drop it")
     if source is None or output is None:
         hint = "" if source else "; to save one reply, use > FILE"
         raise typer.BadParameter(f"a file of prompts needs both --input and --output{hint}")
@@ -108,10 +121,10 @@ def _paths(flags: BulkFlags) -> tuple[Path, Path]:
     return source, output
 
 
-def _records(source: Path) -> list[Record]:
+def _records(source: Path, fields: Sequence[str]) -> list[Record]:
     if source == Path("-"):
-        return parse_records(read_stdin_bytes(MAX_BYTES), STDIN)
-    records = read_records(source)
+        return parse_records(read_stdin_bytes(MAX_BYTES), STDIN, fields)
+    records = read_records(source, fields)
     note_unread_stdin("To take the prompts from it, use --input -")
     return records
 
@@ -122,7 +135,8 @@ def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:
     if model.adapter is not None:  # left out otherwise, so that files from before adapters still resume
         loading["adapter"] = [_resolved(model.adapter), _adapter_version(model.adapter)]
     sampling = {flag: value for flag, value in keywords.items() if flag not in ("prediction", "use_cache")}
-    return {"model": _resolved(model.model)} | loading | sampling
+    template = sampling.pop("chat_template_kwargs", None)
+    return {"model": _resolved(model.model)} | loading | sampling | {"template": template}
 
 
 def _resolved(name: str) -> str:
@@ -142,24 +156,23 @@ def _adapter_version(name: str) -> str:
     return fingerprint(files)
 
 
-def _tokenizer(
-    session: "Session", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
-) -> Callable[[Any], list[int]]:
-    conversation = Conversation(session, system, raw, template_kwargs)
+def _prompt_maker(session: "Session", system: str | None, raw: bool) -> Callable[[Item], "Prompt"]:
+    conversation = Conversation(session, system, raw)
 
-    def tokenize(prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
+    def prompt_of(item: Item) -> "Prompt":
+        prompt: Any = item.prompt
+        if isinstance(prompt, str) and item.keywords is None:
             if prompt.isspace() and not raw:
                 raise RequestError("the prompt is empty; fill it in or remove it")
-            return conversation.prompt_for(prompt, None)
-        if is_chat(prompt):
+            prompt = conversation.opening(prompt)
+        elif is_chat(prompt):
             if raw:
-                raise RequestError("chat messages need the chat template; drop --raw, or give a string")
+                raise RequestError("chat messages need the chat template; drop --raw or --suffix, or give a string")
             if system is not None and prompt[0].get("role") not in ("system", "developer"):
                 prompt = [{"role": "system", "content": system}, *prompt]
-        return session.tokenize(prompt, chat_template_kwargs=template_kwargs)
+        return cast("Prompt", prompt)
 
-    return tokenize
+    return prompt_of
 
 
 def _fields(result: Result) -> dict[str, Any]:

@@ -1,29 +1,26 @@
 """`foredraft chat`."""
 
-import importlib
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 
 import typer
 
 from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags
-from foredraft.cli.inputs import argument_text, read_stdin_lines
+from foredraft.cli.inputs import read_stdin_lines
 from foredraft.cli.responder import open_responder
-from foredraft.cli.terminal import is_terminal, note, report_error, write_stderr
-from foredraft.errors import ContextLengthError, RequestError
+from foredraft.cli.terminal import is_terminal, note, report_error
+from foredraft.errors import ContextLengthError
 
-_PROMPT = ">>> "
-_HELP = "/clear forgets the conversation, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
+_HELP = "Alt-Enter starts a new line, Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves."
 
 
 def chat(*, prompting: PromptFlags, output: OutputFlags, model: ModelFlags, sampling: SamplingFlags) -> None:
-    """Hold a conversation, one message a line."""
+    """Hold a conversation, typed or piped."""
     typed = is_terminal(sys.stdin)
     refused = False
     with open_responder(model, sampling, prompting, output) as responder:
-        for line in _typed_lines() if typed else read_stdin_lines():
+        for line in _typed_messages() if typed else read_stdin_lines():
             if line.strip() == "/exit":
                 break
             if line.strip() == "/clear":
@@ -45,22 +42,8 @@ def chat(*, prompting: PromptFlags, output: OutputFlags, model: ModelFlags, samp
         raise typer.Exit(1)
 
 
-def _typed_lines() -> Iterator[str]:
-    # input() writes its prompt to stdout, which must hold only the replies when it is redirected.
-    editing = is_terminal(sys.stdout)
-    if editing:
-        with suppress(ImportError):
-            importlib.import_module("readline")  # gives input() line editing and history
+def _typed_messages() -> Iterator[str]:
+    from foredraft.cli.editor import typed_messages  # prompt_toolkit would slow --help down
+
     note(_HELP)
-    while True:
-        try:
-            write_stderr("" if editing else _PROMPT)
-            yield argument_text(input(_PROMPT if editing else ""), "the message")
-        except (RequestError, UnicodeDecodeError):
-            report_error("the message is not valid text; check the terminal's encoding")
-        except EOFError:
-            write_stderr("\n")
-            return
-        except KeyboardInterrupt:
-            write_stderr("\n")
-            raise
+    return typed_messages()

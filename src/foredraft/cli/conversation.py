@@ -4,11 +4,14 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from foredraft.errors import ContextLengthError
+from foredraft.results import Delta
 
 if TYPE_CHECKING:
+    from foredraft.engine.options import RequestOptions
+    from foredraft.engine.request import Request
     from foredraft.engine.session import Session
     from foredraft.text.encoder import TurnCache
 
@@ -18,37 +21,51 @@ logger = logging.getLogger("foredraft")
 _USUAL_REPLY_TOKENS = 1024
 
 
+class Turn(NamedTuple):
+    """A message and its reply, whole and in its two parts."""
+
+    message: str
+    text: str
+    reasoning: str
+    content: str
+
+
 class Conversation:
     """The turns so far. Without a chat template they form one running text, which each reply continues."""
 
-    def __init__(
-        self, session: "Session", system: str | None, raw: bool, template_kwargs: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, session: "Session", system: str | None, raw: bool) -> None:
         if not raw and not session.has_chat_template:
             logger.info("The model has no chat template, so it continues the text as it is (--raw).")
         self._session = session
         self._system = system
         self._raw = raw or not session.has_chat_template
-        self._template_kwargs = template_kwargs
         self._cache: TurnCache = {}
-        self.turns: list[tuple[str, str]] = []
-        """Each message with its reply, oldest first."""
+        self.turns: list[Turn] = []
+        """Oldest first."""
 
-    def prompt_for(self, message: str, max_tokens: int | None) -> list[int]:
-        """The token ids of the history and a new message.
+    def remember(self, message: str, deltas: Sequence[Delta]) -> None:
+        parts = ((delta.text, delta.reasoning, delta.content) for delta in deltas)
+        self.turns.append(Turn(message, *map("".join, zip(*parts, strict=True))))
+
+    def opening(self, message: str) -> str | list[dict[str, str]]:
+        """The prompt for a message that has no history."""
+        return self._prompt([], message)
+
+    def request_for(self, message: str, options: "RequestOptions") -> "Request":
+        """A request for the reply to a new message.
 
         It drops the oldest turns until there is room for a reply. A message that cannot fit at all drops none.
         """
-        context = self._session.max_context
+        context, max_tokens = self._session.max_context, options.sampling.max_tokens
         room = min(_USUAL_REPLY_TOKENS, context // 4) if max_tokens is None else min(max_tokens, context // 2)
 
         @cache
-        def prompt(dropped: int) -> list[int]:
-            return self._tokenize(self.turns[dropped:], message)
+        def request(dropped: int) -> "Request":
+            return self._session.request(self._prompt(self.turns[dropped:], message), options, self._cache)
 
         def fits(dropped: int) -> bool:
             try:
-                return len(prompt(dropped)) + room <= context
+                return request(dropped).prompt_length + room <= context
             except ContextLengthError:
                 return False
 
@@ -57,20 +74,21 @@ class Conversation:
         while most < len(self.turns) and not fits(most):
             fewest, most = most + 1, min(2 * most or 1, len(self.turns))
         dropped = bisect_left(range(most), True, lo=fewest, key=fits)
-        ids = prompt(dropped)
+        chosen = request(dropped)
         if dropped:
             del self.turns[:dropped]
             turns = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
             logger.info("The context of %d tokens is full: dropped %s.", context, turns)
-        return ids
+        return chosen
 
-    def _tokenize(self, turns: Sequence[tuple[str, str]], message: str) -> list[int]:
+    def _prompt(self, turns: Sequence[Turn], message: str) -> str | list[dict[str, str]]:
         if self._raw:
             opening = f"{self._system}\n\n" if self._system else ""
-            return self._session.tokenize(opening + "".join(f"{said}{reply}\n" for said, reply in turns) + message)
+            return opening + "".join(f"{turn.message}{turn.text}\n" for turn in turns) + message
         # An empty system message still counts: it replaces the one that many templates would add.
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
-        for said, reply in turns:
-            messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-        messages.append({"role": "user", "content": message})
-        return self._session.tokenize(messages, self._template_kwargs, cache=self._cache)
+        for turn in turns:
+            thought = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+            messages.append({"role": "user", "content": turn.message})
+            messages.append({"role": "assistant", "content": turn.content, **thought})
+        return [*messages, {"role": "user", "content": message}]

@@ -158,14 +158,56 @@ class PromptFlags:
     raw: Annotated[bool, _prompt(None, "Continue the text as it is, with no chat template.", "--raw")] = False
     no_think: Annotated[bool, _prompt(None, "Ask a reasoning model to answer at once.", "--no-think")] = False
     chat_template_kwargs: Annotated[str | None, _prompt("JSON", "Further variables for the chat template.")] = None
+    reasoning_effort: Annotated[str | None, _prompt("LEVEL", "How hard to think: none, low, medium or high.")] = None
+    max_reasoning_tokens: Annotated[int | None, _prompt("N", "End a thought after this many tokens.", min=0)] = None
+    reasoning_format: Annotated[
+        str | None, _prompt("NAME", "separate sends thoughts to stderr, free of any schema.", show_default="inline")
+    ] = None
 
-    def template_kwargs(self) -> dict[str, Any] | None:
+    @property
+    def is_raw(self) -> bool:
+        return self.raw
+
+    def system_text(self) -> str | None:
+        return None if self.system is None else argument_text(self.system, "--system")
+
+    def keywords(self) -> dict[str, Any]:
+        """The keywords of `LLM.stream` that were given, checked as far as is possible without the model."""
         variables = {} if self.chat_template_kwargs is None else values.template_kwargs(self.chat_template_kwargs)
         if self.no_think:
             variables["enable_thinking"] = False
-        if variables and self.raw:
-            raise typer.BadParameter("--no-think and --chat-template-kwargs need the chat template; drop --raw")
-        return variables or None
+        if self.is_raw and (variables or self.reasoning_effort):
+            flags = (
+                "--reasoning-effort needs" if self.reasoning_effort else "--no-think and --chat-template-kwargs need"
+            )
+            raise typer.BadParameter(f"{flags} the chat template; drop {'--raw' if self.raw else '--suffix'}")
+        if self.no_think and self.reasoning_effort not in (None, "none"):
+            raise typer.BadParameter("give --no-think or --reasoning-effort, not both")
+        keywords = {
+            "chat_template_kwargs": variables or None,
+            "reasoning_effort": self.reasoning_effort,
+            "max_reasoning_tokens": self.max_reasoning_tokens,
+            "reasoning_format": self.reasoning_format,
+        }
+        from foredraft.engine.options import one_of, prompt_options  # numpy would slow --help down
+
+        prompt_options(keywords)
+        one_of(keywords, "reasoning_format", ("inline", "separate"))
+        return {name: value for name, value in keywords.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class LonePromptFlags(PromptFlags):
+    """With the flags that mean nothing in a conversation."""
+
+    suffix: Annotated[str | None, _prompt("TEXT", "Write what goes between the prompt and this text.")] = None
+
+    @property
+    def is_raw(self) -> bool:
+        return self.raw or self.suffix is not None
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | ({} if self.suffix is None else {"suffix": argument_text(self.suffix, "--suffix")})
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from foredraft.cli.bulk import BulkFlags, generate_file
-from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags
+from foredraft.cli.flags import LonePromptFlags, ModelFlags, OutputFlags, SamplingFlags
 from foredraft.cli.inputs import STDIN, argument_text, note_unread_stdin, read_file, read_stdin
 from foredraft.cli.responder import open_responder
 from foredraft.cli.terminal import is_terminal, note
@@ -30,7 +30,7 @@ def generate(
             rich_help_panel="Prompt",
         ),
     ] = None,
-    prompting: PromptFlags,
+    prompting: LonePromptFlags,
     output: OutputFlags,
     bulk: BulkFlags,
     model: ModelFlags,
@@ -45,7 +45,7 @@ def generate(
         generate_file(bulk, model, sampling, prompting)
         return
     text = _read_prompt(prompt, file)
-    if not text or (text.isspace() and not prompting.raw):
+    if not (text or prompting.suffix) or (text.isspace() and not prompting.is_raw):
         raise RequestError("the prompt is empty; give it as an argument, with --file or on standard input")
     with open_responder(model, sampling, prompting, output) as responder:
         responder.answer(text)

@@ -8,12 +8,12 @@ import typer
 
 from foredraft.cli.conversation import Conversation
 from foredraft.cli.flags import ModelFlags, OutputFlags, PromptFlags, SamplingFlags, with_fallback_temperature
-from foredraft.cli.inputs import argument_text
 from foredraft.cli.origins import OriginPainter, show_legend
 from foredraft.cli.process import interruptible
 from foredraft.cli.progress import PrefillBar
 from foredraft.cli.report import json_line, summary
 from foredraft.cli.terminal import Output, note
+from foredraft.cli.thoughts import ReplyWriter
 from foredraft.results import Delta
 
 if TYPE_CHECKING:
@@ -29,12 +29,11 @@ def open_responder(
         raise typer.BadParameter("give --json or --show-drafts, not both")
     if not output.json and (sampling.logprobs is not None or sampling.prompt_logprobs is not None):
         raise typer.BadParameter("log-probabilities appear only in JSON; add --json")
-    system = None if prompt.system is None else argument_text(prompt.system, "--system")
-    template_kwargs, keywords, stdout = prompt.template_kwargs(), sampling.keywords(), Output()
+    system, keywords, stdout = prompt.system_text(), prompt.keywords() | sampling.keywords(), Output()
 
     with model.load() as session, interruptible():
         keywords = with_fallback_temperature(keywords, session)
-        conversation = Conversation(session, system, prompt.raw, template_kwargs)
+        conversation = Conversation(session, system, prompt.is_raw)
         if output.show_drafts:
             show_legend()
         yield Responder(session, conversation, keywords, output, stdout)
@@ -53,30 +52,30 @@ class Responder:
     ) -> None:
         self.conversation = conversation
         self._session = session
-        self._keywords = keywords
+        self._options = session.options(keywords)
+        self._separate = keywords.get("reasoning_format") == "separate"
         self._flags = flags
         self._stdout = stdout
 
     def answer(self, message: str, end: str = "") -> None:
         """Stream a reply, then `end`, then its figures. A reply that is cut short is remembered as far as it got."""
-        prompt = self.conversation.prompt_for(message, self._keywords.get("max_tokens"))
-        painter = self._painter(prompt)
+        from foredraft.engine.session import Stream  # numpy would slow --help down
+
+        request = self.conversation.request_for(message, self._options)
+        writer = self._writer(request.tokens)
         deltas: list[Delta] = []
         try:
-            with (
-                closing(PrefillBar()) as bar,
-                closing(self._session.stream(prompt, on_prefill=bar.update, **self._keywords)) as stream,
-            ):
+            with closing(PrefillBar()) as bar, closing(Stream(self._session, request, bar.update)) as stream:
                 for delta in stream:
                     bar.close()
                     deltas.append(delta)
-                    if painter:
-                        painter.write(delta)
-                    elif not self._flags.json:
-                        self._stdout.write(delta.text)
+                    if not self._flags.json:
+                        writer.write(delta)
         finally:
+            if isinstance(writer, ReplyWriter):
+                writer.end_thought()
             if deltas:
-                self.conversation.turns.append((message, "".join(delta.text for delta in deltas)))
+                self.conversation.remember(message, deltas)
                 self._stdout.write("" if self._flags.json else end)
             self._stdout.end_line()
 
@@ -86,9 +85,9 @@ class Responder:
             self._stdout.write(json_line(result))
         note(summary(result, first_round=len(deltas[0].token_ids)))
 
-    def _painter(self, prompt: list[int]) -> OriginPainter | None:
+    def _writer(self, prompt: list[int]) -> OriginPainter | ReplyWriter:
         if not self._flags.show_drafts:
-            return None
+            return ReplyWriter(self._stdout, self._separate)
         from foredraft.text import TextStream  # jinja2 and tokenizers would slow --help down
 
         return OriginPainter(TextStream(self._session.tokenizer, prompt), self._stdout)

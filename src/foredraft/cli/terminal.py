@@ -33,14 +33,14 @@ class Output:
         self._terminal = is_terminal(sys.stdout)
         self._mid_line = False
 
-    def write(self, text: str, colour: str | None = None) -> None:
+    def write(self, text: str, colour: str | None = None, *, dim: bool = False) -> None:
         if not text:
             return
         self._mid_line = not text.endswith("\n")
         if self._terminal:
             text = text.translate(_VISIBLE)
-        if colour:
-            text = typer.style(text, fg=colour)
+        if colour or dim:
+            text = typer.style(text, fg=colour, dim=dim or None)
         try:
             sys.stdout.buffer.write(text.encode(sys.stdout.encoding if self._terminal else "utf-8", "replace"))
             sys.stdout.buffer.flush()
@@ -72,6 +72,12 @@ def write_stderr(text: str) -> None:
         with suppress(OSError):  # there is nowhere left to report it
             sys.stderr.write(text)
             sys.stderr.flush()
+
+
+def write_aside(text: str) -> None:
+    """Write a model's text that is not part of its answer to stderr, dimmed where that can be done."""
+    text = text.translate(_VISIBLE)
+    write_stderr(typer.style(text, dim=True) if has_colour(sys.stderr) else text)
 
 
 def note(message: str) -> None:
