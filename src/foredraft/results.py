@@ -41,7 +41,7 @@ class Stats:
     rejected_prediction_tokens: int = 0
     """Drafted tokens that the request's `prediction` suggested, by whether they were kept."""
     reasoning_tokens: int = 0
-    """New tokens that belong to thoughts, with their tags."""
+    """New tokens that are inside thoughts, without their tags."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from foredraft import LLM, ForedraftError
+from foredraft import LLM, ForedraftError, RequestError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.scripted import Rig, ScriptedModel, babbling, blurred, output, random_text, small
 
@@ -210,3 +210,29 @@ def test_every_kind_of_prompt_becomes_the_same_tokens(checkpoint):
     prompts = ["hello world", tokens, tuple(tokens), np.array(tokens), list(np.array(tokens, np.int16)), chat]
     results = llm.generate_batch(prompts, seed=1, max_tokens=5, chat_template_kwargs={"greeting": "hello"})
     assert all(output(result) == output(results[0]) for result in results)
+
+
+def test_each_prompt_of_a_batch_can_have_its_own_options():
+    llm, shared = Rig(RULE).llm, {"seed": 1, "max_tokens": 6}
+    own = [{"seed": 2}, {}, {"max_tokens": 3, "temperature": 0}]
+    results = llm.generate_batch([PROMPT] * 3, per_prompt=own, **shared)
+    assert list(map(output, results)) == [output(llm.generate(PROMPT, **shared | options)) for options in own]
+    for wrong, cause in [
+        ([{}], "each of the 2"),
+        ({"a": 1, "b": 2}, "a dictionary"),
+        ([{}, {"top_k": "a"}], r"s\[1\]"),
+    ]:
+        with pytest.raises(RequestError, match=cause):
+            llm.generate_batch([PROMPT] * 2, per_prompt=wrong)
+
+
+def test_detokenize_undoes_tokenize():
+    llm, text = Rig(RULE).llm, "<|turn|>naïve 😀<|eos|>"
+    ids = llm.tokenize(text)
+    assert (llm.detokenize(ids), llm.detokenize(np.array(ids), special=True)) == ("naïve 😀", text)
+    assert llm.detokenize([]) == ""
+    for wrong, cause in [("text", "a list of token ids"), ([1.5], "not a token id"), ([-1], "run from 0")]:
+        with pytest.raises(RequestError, match=cause):
+            llm.detokenize(wrong)
+    with pytest.raises(RequestError, match="did you mean reasoning_effort"):
+        llm.tokenize(text, reasoning_efort="low")

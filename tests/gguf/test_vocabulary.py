@@ -117,6 +117,18 @@ def test_streaming(path):
         assert "".join(map(stream.push, tokenizer.encode(text))) == text
 
 
+@pytest.mark.parametrize("keys", [("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")])
+def test_tokens_for_filling_in_the_middle_may_have_any_spelling(keys):
+    metadata = sentencepiece_metadata(train_sentencepiece(320, True))
+    first = len(metadata["tokenizer.ggml.tokens"])
+    metadata = with_tokens(metadata, dict.fromkeys(["<a>", "<b>", "<c>", "<d>"], TokenType.CONTROL))
+    del metadata["tokenizer.ggml.scores"]
+    assert tokenizer_of(metadata).infill is None
+    ids = {f"tokenizer.ggml.{key}_token_id": token for token, key in enumerate([*keys, "fim_sep"], first)}
+    infill = tokenizer_of(metadata | ids).infill
+    assert infill.prompt([7], [8]) == [first, 7, first + 1, 8, first + 2] and first + 3 in infill.ends
+
+
 def test_a_grammar_holds_and_an_end_token_stops(path):
     schema = {"type": "object", "properties": {"the rain": {"enum": ["é 🦙"]}}, "required": ["the rain"]}
     with LLM(path, draft="none", threads=1) as llm:

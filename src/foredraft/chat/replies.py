@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from foredraft.chat.calls import CallFormat, CallParser
 from foredraft.chat.offers import Offer
-from foredraft.chat.splitting import THINKING, Phase, Piece, Split, Splitter, unmarked
+from foredraft.chat.splitting import BLANKS, THINKING, Phase, Piece, Split, Splitter, unmarked
 from foredraft.results import Answer, CallArguments, CallStart, Part, Thought, ToolCall
+
+_NO_WORDS = BLANKS + "\N{REPLACEMENT CHARACTER}"
+"""What the tokens that close a thought can add to it."""
 
 
 @dataclass
@@ -35,14 +38,16 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._call: CallStart | None = None
         self._arguments: list[str] = []
-        self._taken: list[Parsed] = []
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._tool_calls: list[ToolCall] = []
 
     @property
     def thinking(self) -> bool:
         return self._split.phase in THINKING
 
     def push(self, text: str) -> bool:
-        """Read text in which special tokens are `marked`, and say whether it added to a thought."""
+        """Read text in which special tokens are `marked`, and say whether it added words to a thought."""
         self._split, pieces = self._splitter.step(self._split, text)
         return self._sort(pieces)
 
@@ -66,16 +71,14 @@ class ReplyParser:
             elif isinstance(part, CallArguments):
                 self._arguments.append(part.text)
                 parsed.tool_calls += self._completed() if part.text.rstrip().endswith("}") else []
-        self._taken.append(parsed)
+        self._reasoning.append(parsed.reasoning)
+        self._content.append(parsed.content)
+        self._tool_calls += parsed.tool_calls
         return parsed
 
     def whole(self) -> Parsed:
         """All that has been taken, without its parts."""
-        return Parsed(
-            "".join(parsed.reasoning for parsed in self._taken),
-            "".join(parsed.content for parsed in self._taken),
-            [call for parsed in self._taken for call in parsed.tool_calls],
-        )
+        return Parsed("".join(self._reasoning), "".join(self._content), self._tool_calls)
 
     def _sort(self, pieces: list[Piece]) -> bool:
         thought = False
@@ -84,7 +87,7 @@ class ReplyParser:
                 self._add_from_calls(self._calls.push(unmarked(piece.text, self._belongs_to_calls)))
             elif text := unmarked(piece.text):
                 self._add(type(piece)(text))
-                thought |= isinstance(piece, Thought)
+                thought |= isinstance(piece, Thought) and bool(text.strip(_NO_WORDS))
         return thought
 
     def _belongs_to_calls(self, special_token: str) -> bool:

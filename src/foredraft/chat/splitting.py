@@ -90,13 +90,16 @@ class Split(NamedTuple):
 
 
 class Splitter:
-    """A thought opens at the start of a reply or after another. A tag that is a special token opens one anywhere."""
+    """A thought opens at the start of a reply or after another.
+
+    A tag that is a special token opens one anywhere, unless it is part of a message's header.
+    """
 
     def __init__(self, tags: ThoughtTags) -> None:
         self.tags = tags
         opening = {tags.open: Phase.OPENED}
         starts = opening | dict.fromkeys(tags.answer_opens, Phase.WRAPPED)
-        anywhere = opening if starts_special(tags.open) else {}
+        anywhere = opening if starts_special(tags.open) and not tags.resume else {}
         exits = {
             Phase.START: starts,
             Phase.CLOSED: starts | {tags.resume: Phase.CLOSED},

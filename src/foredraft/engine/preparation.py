@@ -98,8 +98,7 @@ class Preparer:
                 return partial(Matcher, grammar)
         elif not (start is Phase.START and options.free_thought):
             return partial(Matcher, grammar)
-        if grammar:
-            self._thought_tokens.index()
+        self._thought_tokens.index()
         return partial(ThoughtMatcher, grammar, tokens=self._thought_tokens, start=start, budget=budget)
 
     @cached_property

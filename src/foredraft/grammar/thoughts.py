@@ -24,19 +24,22 @@ class ThoughtTokens:
         self.splitter = dialect.byte_splitter
         self.spelling = dialect.spelling
         self._tokenizer = dialect.tokenizer
-        self._tags = dialect.thinking.tags
+        self._open = dialect.thinking.tags.open
         self._overshooting: dict[str, int] = {}
 
-    @cached_property
-    def closing(self) -> list[int]:
-        """The tokens that end a thought."""
-        return self._encoded(self._tags.before_close + self._tags.close)
+    def closing(self, split: Split) -> int:
+        """The next token of a thought that must end. The model may have begun the tag already."""
+        tags, begun = self.splitter.tags, split.held.lstrip(BLANKS)
+        needs_break = tags.before_close and split == Split(Phase.THOUGHT)
+        rest = tags.before_close if needs_break else tags.close[len(begun) :]
+        starts = (rest[:length] for length in range(len(rest), 0, -1))
+        return next((1 << self._ids[start][-1] for start in starts if start in self._ids), 0)
 
     @cached_property
     def reopening(self) -> tuple[str, int]:
         """Some text, and the token after it that could only begin a thought. There is none if the tag is plain text."""
         tags, said = self.splitter.tags, ""
-        for token in self._encoded(self._tags.open):
+        for token in self._tokenizer.encode_inside(self._open):
             after = said + self.spelling(token)
             if not any(other.startswith(after) for other in (*tags.answer_opens, tags.resume)):
                 return said, 1 << token if after == tags.open or starts_special(after) else 0
@@ -61,7 +64,6 @@ class ThoughtTokens:
     def index(self) -> None:
         """Read the whole vocabulary now, which would otherwise hold up a step of the engine."""
         self.overshooting("")
-        self.continuing("", ["\n"])
 
     @cached_property
     def _ids(self) -> dict[str, list[int]]:
@@ -76,9 +78,6 @@ class ThoughtTokens:
         endings = tuple(close[start:] for start in range(1, len(close)))
         return [text for text in self._ids if text.startswith(endings) or close in text]
 
-    def _encoded(self, text: str) -> list[int]:
-        return [token for token in self._tokenizer.encode_inside(text) if token < self.vocab_size]
-
 
 @dataclass(frozen=True)
 class _ThoughtPlace(Place):
@@ -87,8 +86,6 @@ class _ThoughtPlace(Place):
     split: Split = Split(Phase.START)  # noqa: RUF009 - it is immutable
     spent: int = 0
     """The tokens of thought so far."""
-    closed: int = 0
-    """How many of the closing tokens have been forced."""
     said: str = ""
     """The text since the reply began or its thought ended, while it is not known what that text begins."""
     answer: Place = Place()  # noqa: RUF009
@@ -125,10 +122,7 @@ class ThoughtMatcher(Matcher):
         text, was = self._tokens.spelling(token), before.split.phase
         split, _ = self._tokens.splitter.step(before.split, text)
         if was in THINKING:
-            forced = before.spent >= self._budget
-            closed = before.closed + forced if split.phase in THINKING else 0
-            spent = before.spent + (not forced)
-            return self._allowing(_ThoughtPlace(split=split, spent=spent, closed=closed, answer=self._answer))
+            return self._allowing(_ThoughtPlace(split=split, spent=before.spent + 1, answer=self._answer))
         place = _ThoughtPlace(split=split, spent=before.spent)
         if self._grammar is None or split.phase in THINKING:
             return self._allowing(place)
@@ -142,8 +136,8 @@ class ThoughtMatcher(Matcher):
 
     def _allowing(self, place: _ThoughtPlace) -> _ThoughtPlace:
         tokens, (phase, held), exhausted = self._tokens, place.split, place.spent >= self._budget
-        if phase in THINKING and exhausted and place.closed < len(tokens.closing):
-            return replace(place, allowed=1 << tokens.closing[place.closed])
+        if phase in THINKING and exhausted:
+            return replace(place, allowed=tokens.closing(place.split))
         allowed = self._everything
         if self._grammar and phase in THINKING:
             needs_answer = self._stop_bits & ~self._answer.allowed
