@@ -49,12 +49,15 @@ GEMMA = template("{% if m.reasoning %}<|channel>thought\n{{ m.reasoning }}\n<cha
 UNHEARD_OF = template("{% if m.thought %}<|muse|>{{ m.thought }}<|unmuse|>{% endif %}")
 HARMONY = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
-    "{% for m in messages %}{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
-    "{% endif %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
-    "<|message|>{{ m.content }}<|eos|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}{% for m in messages %}"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ call.name }}"
+    "<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
+    "{% if m.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ m.content }}<|eos|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 THINK = ("<think>", "</think>")
-CHANNELS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+CHANNELS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>")
 STYLES = {
     "text": {"source": QWEN},
     "added": {"source": QWEN, "added": THINK},
@@ -109,9 +112,10 @@ class Speaker:
             logits = self.rule(history)
             return logits[::-1] if wrong(history) else logits
 
+        ends = {scripted.EOS, words.special_ids.get("<|call|>", scripted.EOS)}
         with mock.patch.object(scripted, "tokenizer", lambda: words):
             target = scripted.ScriptedModel(lambda history: self.rule(history), **sizes)
-            self.rig = scripted.Rig(target, scripted.small(guess, **sizes), lookahead=6)
+            self.rig = scripted.Rig(target, scripted.small(guess, **sizes), eos_ids=ends, lookahead=6)
         self.llm = self.rig.llm
 
     def stream(self, reply, prompt=ASK, **options):

@@ -101,7 +101,7 @@ def test_a_reply_that_needs_an_answer_cannot_end_in_its_thought():
     assert (result.finish_reason, scripted.EOS in result.token_ids) == ("length", False)
 
 
-@pytest.mark.parametrize("style", ["text", "special", "opens", "gemma"])
+@pytest.mark.parametrize("style", ["text", "special", "opens", "gemma", "harmony"])
 def test_a_required_call_follows_a_free_thought(style):
     options = {"tools": [FORECAST], "tool_choice": "required", "parallel_tool_calls": False, **SEPARATE}
     result = speaker(style).say(written(style, "No need.", "Rain."), **options)
@@ -122,6 +122,8 @@ def test_a_strict_tool_is_enforced_in_the_answer_only(style):
 
 
 def test_with_tools_and_a_schema_the_answer_is_a_call_or_that_json():
+    result = speaker("harmony").say(written("harmony", "Hm.", RAIN), tools=[FORECAST], json_schema=SKY, **SEPARATE)
+    assert parse(result) == ("Hm.", RAIN, [])
     model, options = speaker("opens"), {"tools": [FORECAST], "json_schema": SKY}
     assert parse(model.say(written("opens", "Hm.", RAIN), **options)) == ("Hm.", RAIN, [])
     assert parse(model.say(written("opens", "Hm.", CALL), **options)) == ("Hm.", "", [("forecast", {"days": 3})])

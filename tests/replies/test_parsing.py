@@ -65,6 +65,24 @@ def test_each_channel_of_harmony_goes_to_its_place():
     assert parse(speaker("harmony").say(reply)) == ("Hm. So.", "Looking. Rain.", [])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("preamble", ["", "Looking."])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.forecast <|constrain|>json",
+        " to=functions.forecast<|channel|>commentary json",
+    ],
+)
+def test_harmony_s_calls_follow_its_other_messages(header, preamble, strict):
+    tool = {"function": FORECAST["function"] | {"strict": strict}}
+    messages = ["<|channel|>analysis<|message|>Hm.", *[f"<|channel|>commentary<|message|>{preamble}"] * bool(preamble)]
+    reply = "<|end|><|start|>assistant".join([*messages, header + '<|message|>{"days": 3}<|call|>'])
+    model = speaker("harmony")
+    assert parse(model.say(reply, tools=[tool])) == ("Hm.", preamble, THREE_DAYS)
+    assert parse(model.say(written("harmony", "Hm.", "Rain."), tools=[tool])) == ("Hm.", "Rain.", [])
+
+
 def test_the_end_of_the_prompt_says_whether_a_thought_is_open():
     model, reply = speaker("opens"), "Hm.</think>Rain."
     assert parse(model.say(reply)) == ("Hm.", "Rain.", [])
