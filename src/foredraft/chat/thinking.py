@@ -88,9 +88,6 @@ class Thinking:
         if self.inline:
             opened, gap = tags.open + tags.after_open + thought, 2 * tags.before_close
             return message | {"content": opened + tags.before_close + tags.close + gap + message["content"]}
-        if tags.open == _HARMONY.open and message.get("tool_calls") and message["content"]:
-            # Its template has room for one text beside a call, and refuses two.
-            thought, message = f"{thought}\n\n{message['content']}", message | {"content": ""}
         return message | dict.fromkeys(REASONING_KEYS, thought)
 
 

@@ -10,7 +10,7 @@ from foredraft.chat.offers import Offer
 from foredraft.errors import RequestError
 from foredraft.grammar.compiler import JSON_LAYOUT, GrammarCompiler
 from foredraft.grammar.matcher import Grammar
-from foredraft.grammar.schemas import schema_text
+from foredraft.grammar.schemas import enforceable_schema, schema_text
 from foredraft.text.dialect import Dialect
 
 
@@ -24,9 +24,14 @@ def reply_grammar(
     if schema is not None and not offer.required:
         answer = f"%json {json.dumps({'x-guidance': JSON_LAYOUT} | json.loads(schema_text(schema)))}"
     try:
-        special = dialect.tokenizer.special_ids
         rules = call_rules(
-            dialect.call_format, offer.tools, special, required=offer.required, parallel=offer.parallel, answer=answer
+            dialect.call_format,
+            offer.tools,
+            dialect.tokenizer.special_ids,
+            required=offer.required,
+            parallel=offer.parallel,
+            answer=answer,
+            enforceable=enforceable_schema,
         )
     except RequestError as error:
         raise RequestError(str(error), option="tools") from None

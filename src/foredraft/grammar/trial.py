@@ -36,7 +36,7 @@ def _compile_standard_input() -> None:
     from llguidance import LLMatcher, LLTokenizer
 
     # The work that has no bound does not depend on the vocabulary, so single bytes stand in for the model's tokens.
-    source = re.sub(r"<\[\d+\]>", "<[0]>", sys.stdin.buffer.read().decode())
+    source = re.sub(r"<\[[\d,-]+\]>", "<[0]>", sys.stdin.buffer.read().decode())
     LLMatcher(LLTokenizer("byte"), source, log_level=0)
 
 
