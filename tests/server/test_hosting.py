@@ -156,6 +156,18 @@ def test_a_busy_model_finishes_its_requests_but_cannot_keep_another_out():
         assert shelf.loads == ["a", "b", "a"] and shelf.least_free == 2 * GB
 
 
+def test_requests_for_a_model_that_is_leaving_hold_up_no_others():
+    with shelf_of(7, a=3, b=3) as (server, shelf), shelf.hold("a") as turnstile, ask(server, "a") as first:
+        turnstile.wait()
+        with ask(server, "b") as second, ThreadPoolExecutor(20) as clients:
+            waiting(server, 1)
+            replies = [clients.submit(text, server, "a") for _ in range(20)]  # more than are prepared at once
+            waiting(server, 21)
+            assert server.fetch(COMPLETIONS, {"model": "nobody", "prompt": "Go"}).status == 404
+            turnstile.open()
+            assert [answer(first), answer(second), *{reply.result() for reply in replies}] == ["aaa", "bbb", "aaa"]
+
+
 def test_a_load_holds_up_nothing_else_and_is_shared_by_its_requests():
     with shelf_of(10, a=1, b=1) as (server, shelf), ThreadPoolExecutor(20) as clients:
         text(server, "a")

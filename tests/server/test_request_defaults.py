@@ -7,7 +7,7 @@ import pytest
 from foredraft.cli.app import run
 from foredraft.cli.request_defaults import DefaultChatFlags
 from foredraft.server.hosting import Hosted
-from tests.server.servers import Command
+from tests.server.servers import Command, Parrot, serving
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -45,6 +45,17 @@ def test_chats_go_through_the_given_template_and_its_variables(configured, llm, 
         expected.stats.prompt_tokens,
         expected.text,
     )
+
+
+def test_thoughts_are_separate_by_default_if_the_server_is_told_so(llm):
+    parrot = Parrot(llm._session.tokenizer)
+    parrot.reply = "<think>Hmm.</think>Yes."
+    defaults = DefaultChatFlags(reasoning_format="separate", reasoning_effort="low", max_reasoning_tokens=99).keywords()
+    with serving(parrot.llm, defaults=defaults) as server:
+        message = server.chat().choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hmm.", "Yes.")
+        assert server.chat(extra_body={"reasoning_format": "inline"}).choices[0].message.content == parrot.reply
+        assert server.complete("<|turn|>assistant\n", max_tokens=99).choices[0].text == parrot.reply
 
 
 def test_the_default_limit_gives_way_to_a_requests_minimum():
@@ -95,7 +106,8 @@ def test_a_bad_template_is_reported_before_the_model_is_looked_for(capsys, tmp_p
     [
         (["--temperature", "-1"], "temperature"),
         (["--top-p", "2"], "top_p"),
-        (["--reasoning-format", "deepseek"], "inline or separate"),
+        (["--reasoning-format", "deepseek"], "inline, separate"),
+        (["--no-think", "--reasoning-effort", "high"], "not both"),
         (["--chat-template-kwargs", "[]"], "--chat-template-kwargs"),
     ],
 )

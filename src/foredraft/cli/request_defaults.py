@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft.cli import values
-from foredraft.cli.flags import SamplingFlags
+from foredraft.cli.flags import PromptFlags, SamplingFlags
 from foredraft.cli.inputs import read_file
 from foredraft.errors import ModelError, RequestError
 
@@ -46,6 +45,7 @@ class DefaultSamplingFlags:
 @dataclass(frozen=True)
 class DefaultChatFlags:
     no_think: Annotated[bool, _option(None, "Ask a reasoning model to answer at once.", "--no-think")] = False
+    reasoning_effort: Annotated[str | None, _option("LEVEL", "How hard to think: none, low, medium or high.")] = None
     reasoning_format: Annotated[
         str | None, _option("FORM", "Where chat completions put thoughts: inline or separate.", show_default="inline")
     ] = None
@@ -54,15 +54,9 @@ class DefaultChatFlags:
     chat_template: Annotated[Path | None, _option("FILE", f"A Jinja template to use instead of {_MODELS}.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        if self.reasoning_format not in (None, "inline", "separate"):
-            raise typer.BadParameter("give inline or separate", param_hint="'--reasoning-format'")
-        variables = {} if self.chat_template_kwargs is None else values.template_kwargs(self.chat_template_kwargs)
-        keywords = {
-            "reasoning_format": self.reasoning_format,
-            "max_reasoning_tokens": self.max_reasoning_tokens,
-            "chat_template_kwargs": (variables | {"enable_thinking": False} if self.no_think else variables) or None,
-        }
-        return {name: value for name, value in keywords.items() if value is not None}
+        given = dataclasses.asdict(self)
+        del given["chat_template"]
+        return PromptFlags(**given).keywords()
 
     def template(self) -> str | None:
         """The text of --chat-template, once it has been tried on a sample chat."""

@@ -31,6 +31,7 @@ class Listing:
     parameters: int
     weight_bytes: int
     loaded: bool = False
+    """Whether a request gets it at once. One that is loaded but due to be unloaded does not count."""
     has_chat_template: bool | None = None
     """This and the next are None until it has been loaded once."""
     has_draft: bool | None = None
@@ -114,7 +115,6 @@ class Host(ABC):
     def _welcome(self, listing: Listing, session: Session) -> None:
         self.worker.adopt(session)
         self.metrics.loaded(listing.names[0])
-        listing.mark_loaded(session)
 
     @abstractmethod
     def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]: ...
@@ -129,6 +129,7 @@ class SingleHost(Host):
         super().__init__([listing], settings)
         self._session = session
         self._welcome(listing, session)
+        listing.mark_loaded(session)
 
     def _holding(self, listing: Listing) -> AbstractAsyncContextManager[Session]:
         return nullcontext(self._session)

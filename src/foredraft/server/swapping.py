@@ -117,6 +117,7 @@ class SwappingHost(Host):
         ledger.enter(offer, stay.session, footprint)
         self._welcome(offer.listing, stay.session)
         await self._make_room(stay)  # only now are its drafts and its cache budget known
+        offer.listing.mark_loaded(stay.session)
 
     async def _make_room(self, stay: _Stay) -> None:
         """Unload the least recently used idle models, or failing those the least busy, until this one fits."""
@@ -132,6 +133,7 @@ class SwappingHost(Host):
 
     async def _end(self, stay: _Stay) -> None:
         del self._stays[stay.offer]
+        stay.offer.listing.loaded = False
         if stay.session:
             while stay.users and stay.loading.done():
                 stay.vacated.clear()
@@ -139,7 +141,7 @@ class SwappingHost(Host):
             await self.worker.release(stay.session)
             await self._in_thread(stay.session.close)
             self._ledgers[stay.offer.device].strike(stay.offer)
-            stay.session, stay.offer.listing.loaded = None, False
+            stay.session = None
             self.metrics.unloaded(stay.name)
         await self._in_thread(give_memory_back)
 
