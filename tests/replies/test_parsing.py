@@ -1,12 +1,28 @@
 """A reply's reasoning, content and calls, whole and streamed."""
 
+import json
 import random
 from itertools import groupby
 
 import pytest
 
+from foredraft import LLM
 from foredraft.results import Answer, CallArguments, CallStart, Markup, Thought
-from tests.replies.speakers import ASK, CALL, FORECAST, QWEN, STYLES, THINK, Speaker, around, parse, speaker, written
+from tests.replies.speakers import (
+    ASK,
+    CALL,
+    FORECAST,
+    QWEN,
+    STYLES,
+    THINK,
+    Speaker,
+    around,
+    parse,
+    speaker,
+    template,
+    written,
+)
+from tests.support.checkpoints import write_checkpoint
 
 THREE_DAYS = [("forecast", {"days": 3})]
 
@@ -33,6 +49,29 @@ def test_a_reply_without_a_thought_is_all_content(reply):
 def test_the_usual_tags_are_read_where_the_template_names_none():
     assert parse(Speaker().say("<think>Hm.</think>Rain.")) == ("Hm.", "Rain.", [])
     assert parse(Speaker().say("<think>Hm.</think>Rain.", "Any text")) == ("Hm.", "Rain.", [])
+
+
+def test_a_template_that_makes_a_message_of_each_thought_is_learnt():
+    source = (
+        "{% for m in messages %}{% if m.reasoning %}<|begin|>assistant<|think|>{{ m.reasoning }}<|end|>{% endif %}"
+        "<|begin|>{{ m.role }}<|content|>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|begin|>assistant{% endif %}"
+    )
+    model = Speaker(source, special=("<|begin|>", "<|think|>", "<|content|>", "<|end|>"))
+    assert parse(model.say("<|think|>Hm.<|end|><|begin|>assistant<|content|>Rain.<|end|>")) == ("Hm.", "Rain.", [])
+
+
+def test_an_answer_s_own_tags_are_not_content():
+    model = Speaker(template(header="Think inside <think></think> and answer inside <response></response>."))
+    assert parse(model.say("<think>Hm.</think><response>Rain.</response>")) == ("Hm.", "Rain.", [])
+
+
+def test_a_checkpoint_may_declare_its_tags(tmp_path):
+    config = write_checkpoint(tmp_path) / "tokenizer_config.json"
+    declared = {"response_template": {"fields": {"reasoning_content": {"open": "((", "close": "))"}}}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | declared))
+    with LLM(tmp_path, draft="none", threads=1) as llm:
+        assert parse(llm.generate(ASK, regex=r"\(\(Hm\)\)Rain")) == ("Hm", "Rain", [])
 
 
 def test_tags_are_found_in_the_vocabulary():

@@ -112,7 +112,7 @@ def learn_thinking(render: Render, source: str, added: Collection[str], response
     learnt = _tags_around(sample, attempt, on)
     tags = _HARMONY if in_template is _HARMONY else learnt or declared or in_template or _in_vocabulary(added)
     if tags is None:
-        return Thinking(efforts=efforts)
+        return Thinking(known="enable_thinking" in source, efforts=efforts)
     for opening, closing in _WRAPPERS.items():
         if opening in source:
             tags = replace(tags, answer_opens=(opening.removesuffix(closing),), answer_close=closing)

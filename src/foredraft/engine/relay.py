@@ -83,7 +83,6 @@ class Relay:
                 self._end(request, None)
 
     def _end(self, request: Request, event: Exception | None) -> None:
-        self._session.cancel([request])
         with self._lock:
             send = self._readers.pop(request)
         send(event)
