@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 
 from foredraft.errors import ForedraftError
 from foredraft.server.bodies import MAX_BODY_BYTES, MAX_BRACKETS, MAX_DEPTH
-from foredraft.server.chat import chat_exchange
-from foredraft.server.completions import completion_exchange
 from foredraft.server.errors import api_error
-from foredraft.server.fields import MAX_SCHEMA_DEPTH
-from foredraft.server.schemas import MAX_N, ChatFields, CompletionFields, parse
-from foredraft.server.tools import CallFormat
+from foredraft.server.exchange import Exchange
+from foredraft.server.fields import MAX_SCHEMA_DEPTH, parse
+from foredraft.server.hosting import Hosted
+from foredraft.server.protocols import anthropic, llama_server, ollama, responses
+from foredraft.server.protocols.chat import ChatExchange, ChatFields
+from foredraft.server.protocols.completions import CompletionExchange, CompletionFields
+from foredraft.server.protocols.openai import MAX_N
+from foredraft.server.store import Store
 from tests.server.servers import CHAT, COMPLETIONS, HELLO
 from tests.server.templates import CLOCK, TOOLS, WEATHER
 
@@ -105,7 +108,7 @@ def test_bad_chat_fields(server, fields, complaint, param):
         ({"prompt": [[5], [999]]}, "999"),
         ({"prompt": ["a"] * 257}, "at most 256"),
         ({"prompt": ["a"] * 256, "prediction": {"content": "x" * 1001}}, "at most 1000 characters"),
-        ({"prompt": "a", "suffix": "b"}, "not supported"),
+        ({"prompt": "a", "suffix": "b"}, "middle"),
         ({"prompt": "a", "best_of": 2}, "not supported"),
     ],
     ids=lambda value: str(value)[:40],
@@ -193,13 +196,44 @@ _TURNS = [
     {"role": "assistant", "content": None, "tool_calls": [_CALL]},
     {"role": "tool", "content": "noon", "tool_call_id": "1"},
 ]
+_FUNCTION, _TEXT_BLOCK = WEATHER["function"], {"type": "text", "text": "x"}
+_BLOCKS = [
+    {"role": "user", "content": [_TEXT_BLOCK, {"type": "document", "source": {"type": "text", "data": "x"}}]},
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "", "signature": "foredraft:eA=="},
+            {"type": "tool_use", "id": "1", "name": "clock", "input": {}},
+        ],
+    },
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [_TEXT_BLOCK]}]},
+]
+_ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "x"}]},
+    {"type": "reasoning", "summary": [], "encrypted_content": "foredraft:eA=="},
+    {"type": "function_call", "call_id": "1", "name": "clock", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "noon"},
+]
+_OLLAMA = {"options": {"num_predict": 3, "stop": ["x"], "repeat_penalty": 1.1}, "format": "json", "think": True}
 _ROUTES = [
+    (ChatFields, ChatExchange, _COMMON | {"messages": _TURNS, "tools": TOOLS, "tool_choice": WEATHER}),
+    (CompletionFields, CompletionExchange, _COMMON | {"prompt": [[5, 6], "x"], "echo": True, "logprobs": 1}),
     (
-        ChatFields,
-        partial(chat_exchange, call_format=CallFormat.HERMES),
-        _COMMON | {"messages": _TURNS, "tools": TOOLS, "tool_choice": WEATHER},
+        anthropic.MessagesFields,
+        anthropic.MessagesExchange,
+        {"messages": _BLOCKS, "system": [_TEXT_BLOCK], "max_tokens": 9, "thinking": {"type": "enabled"}}
+        | {"tools": [{"name": "weather", "input_schema": _FUNCTION["parameters"]}], "tool_choice": {"type": "any"}},
     ),
-    (CompletionFields, completion_exchange, _COMMON | {"prompt": [[5, 6], "x"], "echo": True, "logprobs": 1}),
+    (
+        responses.ResponseFields,
+        partial(responses.ResponseExchange, store=Store()),
+        {"input": _ITEMS, "text": {"format": {"type": "json_object"}}, "reasoning": {"effort": "low"}}
+        | {"tools": [{"type": "function", **_FUNCTION}], "tool_choice": {"type": "function", "name": "weather"}},
+    ),
+    (ollama.ChatFields, ollama.prepare, _OLLAMA | {"messages": [*HELLO, *_TURNS[1:]], "tools": TOOLS}),
+    (ollama.GenerateFields, ollama.prepare, _OLLAMA | {"prompt": "x", "system": "y"}),
+    (llama_server.TokenizeFields, llama_server.tokenize, {"content": "x", "with_pieces": True}),
+    (llama_server.DetokenizeFields, llama_server.detokenize, {"tokens": [5, 6]}),
 ]
 
 
@@ -211,15 +245,15 @@ def places(value):
 
 @pytest.fixture(scope="module")
 def served(llm):
-    return llm._session
+    return Hosted("tiny", llm._session, worker=None, defaults={})
 
 
-@pytest.mark.parametrize(("kind", "prepare", "valid"), _ROUTES, ids=["chat", "completions"])
+@pytest.mark.parametrize(("kind", "prepare", "valid"), _ROUTES, ids=[route[0].__name__ for route in _ROUTES])
 def test_the_requests_to_be_damaged_are_valid(served, kind, prepare, valid):
-    assert prepare(parse(kind, json.dumps(valid).encode()), served).choices
+    assert prepare(parse(kind, json.dumps(valid).encode()), served)
 
 
-@settings(max_examples=500)
+@settings(max_examples=1000)
 @given(route=st.sampled_from(_ROUTES), data=st.data())
 def test_any_value_anywhere_in_a_request_is_accepted_or_a_400(served, route, data):
     kind, prepare, valid = route
@@ -229,7 +263,8 @@ def test_any_value_anywhere_in_a_request_is_accepted_or_a_400(served, route, dat
     container[key] = data.draw(_VALUES)
     try:
         fields = parse(kind, json.dumps(request).encode())
-        assert len(prepare(fields, served).choices) == fields.choice_count
+        prepared = prepare(fields, served)
+        assert not isinstance(prepared, Exchange) or len(prepared.choices) == fields.choice_count
     except ForedraftError as error:
         assert api_error(error).status == 400 and "\n" not in str(error)
 

@@ -96,10 +96,11 @@ def test_minus_infinity_is_valid_json():
 
 def test_the_choices_of_a_request_share_what_is_slow_to_prepare():
     llm = Rig(babbling()).llm
+    grammars = llm._session._preparer._grammars
     fields = {"prompt": ["One", "Two"], "n": 3, "regex": "[a-z]{9}", "prediction": {"content": "abcdefghi"}}
     with (
         serving(llm) as server,
-        mock.patch.object(llm._session._grammars, "compile", wraps=llm._session._grammars.compile) as compiled,
+        mock.patch.object(grammars, "compile", wraps=grammars.compile) as compiled,
     ):
         assert len(strict_json(server.fetch(COMPLETIONS, fields).text)["choices"]) == 6
     assert compiled.call_count == 1

@@ -92,17 +92,17 @@ def test_a_client_that_falls_behind_gets_all_of_its_stream(scripted):
 
 @contextmanager
 def slow_to_prepare():
-    """A server whose tokenizer holds prompts that start with "slow". Yields it, those prompts, and their gate."""
+    """A server whose session holds prompts that start with "slow". Yields it, those prompts, and their gate."""
     rig, inside, gate = Rig(LETTERS), [], threading.Event()
-    tokenize = rig.session.tokenize
+    choices = rig.session.choices
 
     def slowly(prompt, *arguments, **keywords):
         if isinstance(prompt, str) and prompt.startswith("slow"):
             inside.append(prompt)
             assert gate.wait(PATIENCE)
-        return tokenize(prompt, *arguments, **keywords)
+        return choices(prompt, *arguments, **keywords)
 
-    with mock.patch.object(rig.session, "tokenize", slowly), serving(rig.llm) as server:
+    with mock.patch.object(rig.session, "choices", slowly), serving(rig.llm) as server:
         try:
             yield server, inside, gate
         finally:

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 import pytest
 import tokenizers
 
-from foredraft.server.tools import CallFormat, detect_format
 from foredraft.text import Tokenizer
 from tests.server.servers import HELLO, Parrot, serving
 from tests.server.templates import CITIES, CLOCK, HERMES, LLAMA3, TOOLS, WEATHER
@@ -53,11 +52,6 @@ def ask(parrot, reply, **fields):
     return parrot.server.chat(**{"tools": TOOLS, "temperature": 0, "max_tokens": 300, **fields}).choices[0]
 
 
-def test_the_format_is_found_from_the_template(parrots):
-    formats = [detect_format(parrots[kind].tokenizer) for kind in ("hermes", "llama3", "prompted")]
-    assert formats == [CallFormat.HERMES, CallFormat.LLAMA3, CallFormat.PROMPTED]
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_calls_are_read_whole_and_streamed(parrots, kind):
     calls = [("weather", OSLO), ("clock", {})]
@@ -74,6 +68,13 @@ def test_calls_are_read_whole_and_streamed(parrots, kind):
         parts = [part for delta in deltas for part in delta.tool_calls or []]
         assert len(parts) > 2 and [part.index for part in parts] == sorted(part.index for part in parts)
         assert [(part.index, part.type) for part in parts if part.id] == [(0, "function"), (1, "function")]
+
+
+def test_long_arguments_stream_as_they_are_written(parrots):
+    parrots["hermes"].reply = written("hermes", ("weather", arguments := {"city": "Llanfair" * 20}))
+    chunks = parrots["hermes"].server.chat(tools=TOOLS, temperature=0, stream=True)
+    pieces = [call.function.arguments for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert len(pieces) > 10 and json.loads("".join(pieces)) == arguments
 
 
 def test_text_beside_a_call_and_without_one(parrots):

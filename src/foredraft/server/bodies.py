@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeAlias
 
-from fastapi import Request
+from fastapi import Request, Response
 
 from foredraft.server.errors import ApiError
+
+Json: TypeAlias = dict[str, Any]
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -63,6 +65,10 @@ def deeper_than(value: Any, limit: int) -> bool:
 def encode_json(value: Any) -> bytes:
     """JSON in pure ASCII, since some readers of event streams take U+2028 and U+0085 for the end of a line."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def json_response(value: Json) -> Response:
+    return Response(encode_json(value), media_type="application/json")
 
 
 def _finite(text: str) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, model_validator
@@ -80,9 +80,13 @@ class ConstraintFields(Fields):
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
 
-    def constraint(self) -> dict[str, Any]:
-        """The keyword of `LLM.generate` that enforces these fields, if any is given."""
+    def constraint(self, schemas: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The keyword of `LLM.generate` that enforces these fields, if any is given.
+
+        `schemas` are those in a protocol's own fields, by the field's name.
+        """
         given = {field: constraint for field, constraint in self._constraints() if constraint[1] is not None}
+        given |= {field: ("json_schema", schema) for field, schema in (schemas or {}).items()}
         wants_json = self.response_format.type == "json_object" or self.structured_outputs.json_object
         if wants_json and all(keyword != "json_schema" for keyword, _ in given.values()):
             given["json_object"] = _ANY_OBJECT

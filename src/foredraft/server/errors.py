@@ -1,9 +1,11 @@
-"""Errors in OpenAI's shape. Clients retry a 5xx, so whatever the request itself got wrong must be a 4xx."""
+"""The errors that clients are sent. They retry a 5xx, so whatever the request itself got wrong must be a 4xx."""
 
 from __future__ import annotations
 
 import logging
 import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +14,6 @@ from foredraft.errors import ContextLengthError, ForedraftError, RequestError
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -28,13 +29,19 @@ class ApiError(ForedraftError):
         return ApiError(str(self), self.status, code=self.code, param=self.param)
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    @property
     def headers(self) -> dict[str, str]:
         return _HEADERS.get(self.status, {})
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the gate needs to know of a protocol."""
+
+    error_body: Callable[[ApiError], dict[str, Any]]
+    routes: str
+    """The routes to suggest for one that does not exist."""
+    key_header: str | None = None
+    """A header that may carry the API key, besides Authorization."""
 
 
 def api_error(error: BaseException) -> ApiError:
@@ -46,7 +53,7 @@ def api_error(error: BaseException) -> ApiError:
     if isinstance(error, DeadEndError):
         return ApiError(str(error), code="no_token_allowed")
     if isinstance(error, RequestError):
-        return ApiError(str(error))
+        return ApiError(str(error), param=error.option)
     if isinstance(error, ForedraftError):
         return ApiError(str(error), 500, code="generation_failed")
     report_fault(error)

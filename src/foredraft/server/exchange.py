@@ -1,93 +1,95 @@
-"""An exchange: one HTTP request that is ready to run, with the parts of an answer that both routes share."""
+"""An exchange is one request to generate, ready to run. Each protocol's subclass writes the answer in its own form."""
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+from foredraft.engine.options import RequestOptions
 from foredraft.engine.request import Request
-from foredraft.results import Delta, Result
+from foredraft.results import Delta, Result, Stats
+from foredraft.server.bodies import Json, encode_json
 from foredraft.server.errors import ApiError
-from foredraft.server.schemas import CompletionFields, GenerationFields
-
-Json: TypeAlias = dict[str, Any]
-
-MAX_ECHOED = 2**21
-_LOWEST_LOGPROB = -9999.0
-"""JSON has no minus infinity. This is the stand-in that clients of OpenAI's API know."""
+from foredraft.server.hosting import Hosted
 
 
-class Writer(Protocol):
-    """Turns the deltas of one choice into entries of the answer's `choices`, without their `index`."""
+class Exchange(ABC):
+    """The engine's requests, and the bytes that a client gets for their deltas. `Reply` runs it and sends them."""
 
-    def opening(self) -> list[Json]:
-        """The entries that a stream sends before the first token."""
+    id_prefix: ClassVar[str]
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
 
-    def chunks(self, deltas: Sequence[Delta]) -> list[Json]: ...
+    def __init__(self, choices: Sequence[Request], stream: bool, per_prompt: int = 1) -> None:
+        self.choices = choices
+        """The engine's requests, `per_prompt` for each prompt."""
+        self.stream = stream
+        self.live = stream
+        """Whether each delta is wanted at once, rather than with the last of its choice."""
+        self.slow = False
+        """Whether `progress` can take long enough to need a thread."""
+        self.id = self.id_prefix + secrets.token_hex(12)
+        self.created = int(time.time())
+        self.results: dict[int, Result] = {}
+        self._per_prompt = per_prompt
 
-    def whole(self, deltas: Sequence[Delta]) -> Json: ...
+    @abstractmethod
+    def whole(self, deltas: Sequence[Sequence[Delta]]) -> bytes:
+        """The body of an answer that is not streamed, from the deltas of each choice. It runs in a thread."""
 
+    def opening(self) -> bytes:
+        """What a stream sends before the first token."""
+        return b""
 
-@dataclass
-class Exchange:
-    fields: GenerationFields
-    choices: list[Request]
-    """The engine's requests, `n` for each prompt."""
-    writers: Sequence[Writer]
-    id_prefix: str
-    object: str
-    live: bool
-    """Whether a choice can be sent before it has ended."""
-    results: dict[int, Result] = field(default_factory=dict)
+    @abstractmethod
+    def progress(self, index: int, deltas: Sequence[Delta]) -> bytes:
+        """What a stream sends for the next deltas of a choice."""
 
-    def __post_init__(self) -> None:
-        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._created = int(time.time())
-        self.echoed = 0
-        """The prompt tokens that the answer repeats, with their alternatives. They are slow to write, and large."""
-        if isinstance(fields := self.fields, CompletionFields) and fields.echo:
-            self.echoed = sum(choice.prompt_length for choice in self.choices) * (1 + (fields.logprobs or 0))
-        if self.echoed > MAX_ECHOED:
-            remedy = f"keep it to {MAX_ECHOED} with fewer prompts, choices or logprobs"
-            raise ApiError(f"echo would list {self.echoed} tokens and alternatives; {remedy}", param="echo")
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
-    def answer(self, choices: list[Json], **more: Any) -> Json:
-        head = {"id": self.id, "object": self.object, "created": self._created, "model": self.fields.model}
-        return head | {"choices": choices} | more
+    def closing(self) -> bytes:
+        """What a stream sends once every choice has ended."""
+        return b""
 
-    def usage(self) -> Json:
-        """The answer's `usage` field. A prompt counts once, however many choices it has."""
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """What a stream sends instead of `closing` when it fails, too late for a status."""
+
+    def cut(self, deltas: list[Delta]) -> list[Delta]:
+        """The deltas to use. A protocol with stopping rules of its own ends a choice by giving the last a result."""
+        return deltas
+
+    def totals(self) -> Stats:
+        """The sums over the finished choices. A prompt counts once, however many choices it has."""
         stats = [result.stats for _, result in sorted(self.results.items())]
-        prompts = stats[:: self.fields.n]
-        prompt_tokens, new_tokens = sum(each.prompt_tokens for each in prompts), sum(each.new_tokens for each in stats)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": new_tokens,
-            "total_tokens": prompt_tokens + new_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(each.accepted_prediction_tokens for each in stats),
-                "rejected_prediction_tokens": sum(each.rejected_prediction_tokens for each in stats),
-            },
-        }
+        prompts = stats[:: self._per_prompt]
+        counted = {field.name: stats for field in dataclasses.fields(Stats)}
+        counted |= {"prompt_tokens": prompts, "cached_tokens": prompts}
+        return Stats(**{name: sum(getattr(each, name) for each in among) for name, among in counted.items()})
 
 
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+def request_options(model: Hosted, keywords: Mapping[str, Any]) -> RequestOptions:
+    """Check a request's keywords. Those that are None take the server's defaults."""
+    return model.session.options(model.keywords(keywords))
 
 
-def token_name(spelling: bytes) -> str:
-    """A token's text. One that holds part of a character is written as OpenAI writes it, so that names stay apart."""
-    try:
-        return spelling.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+def chat_choices(model: Hosted, messages: Sequence[Json], keywords: Mapping[str, Any], count: int = 1) -> list[Request]:
+    """The engine's requests for replies to a conversation."""
+    if not model.session.has_chat_template:
+        message = f"{model.name} has no chat template; use /v1/completions, or start the server with --chat-template"
+        raise ApiError(message, code="no_chat_template")
+    return model.session.choices(messages, request_options(model, keywords), count)
 
 
-def spelt(deltas: Sequence[Delta], spell: Callable[[int], str]) -> list[Json]:
-    """Each token's text and origin, for the `origins` extension."""
-    pairs = (pair for delta in deltas for pair in zip(delta.token_ids, delta.origins, strict=True))
-    return [{"text": spell(token), "origin": origin} for token, origin in pairs]
+def event(data: Json) -> bytes:
+    """A server-sent event with no name."""
+    return b"data: " + encode_json(data) + b"\n\n"
+
+
+def named_event(data: Json) -> bytes:
+    """A server-sent event that is named after its `type`."""
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))

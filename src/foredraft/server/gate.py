@@ -1,4 +1,4 @@
-"""Middleware that checks the API key or the origin, and turns every error into a response."""
+"""Middleware that checks the API key or the origin, and turns every error into a response in the route's protocol."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from foredraft.errors import shown
 from foredraft.server import playground
 from foredraft.server.bodies import encode_json
-from foredraft.server.errors import ApiError, api_error
+from foredraft.server.errors import ApiError, Dialect, api_error
 from foredraft.server.metrics import Metrics
+from foredraft.server.protocols import dialect_of
 from foredraft.server.replies import DISCONNECTED
 from foredraft.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_OPEN_PATHS = (*playground.PATHS, "/health")
 _LOCAL_ORIGIN = re.compile(
     r"https?://(([\w-]+\.)*localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!https?:)[a-z][\w+.-]*://.*"
 )
@@ -44,9 +44,11 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"date", formatdate(usegmt=True).encode())]
             await send(message)
 
+        dialect = dialect_of(scope)
         try:
-            self._check_key(scope)
-            self._check_origin(scope)
+            if scope["path"] not in playground.PATHS:
+                self._check_key(scope, dialect)
+                self._check_origin(scope)
             await self._app(scope, receive, counted)
         except ClientDisconnect:
             pass
@@ -56,16 +58,20 @@ class Gate:
                 return
             # The message may quote the prompt.
             logger.info("%s %.80s: %d %s", scope["method"], scope["path"], error.status, error.code or "")
-            response = Response(encode_json(error.body), error.status, error.headers, "application/json")
+            response = Response(encode_json(dialect.error_body(error)), error.status, error.headers, "application/json")
             await response(scope, receive, counted)
 
-    def _check_key(self, scope: Scope) -> None:
-        if self._key_digest is None or scope["path"] in _OPEN_PATHS:
+    def _check_key(self, scope: Scope, dialect: Dialect) -> None:
+        if self._key_digest is None or scope["path"] == "/health":
             return
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if not (hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == b"bearer"):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            raise ApiError(message, 401, code="invalid_api_key")
+        headers, ways = dict(scope["headers"]), "Authorization: Bearer KEY"
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = [bearer] if scheme.lower() == b"bearer" else []
+        if dialect.key_header:
+            keys.append(headers.get(dialect.key_header.encode(), b""))
+            ways = f"{dialect.key_header}: KEY or {ways}"
+        if not any(hmac.compare_digest(_digest(key.strip()), self._key_digest) for key in keys):
+            raise ApiError(f"the API key is missing or wrong; send it as {ways}", 401, code="invalid_api_key")
 
     def _check_origin(self, scope: Scope) -> None:
         """A site can point its own name at 127.0.0.1 (DNS rebinding), so an Origin that matches Host proves nothing."""

@@ -26,6 +26,27 @@ MAX_HELD_BYTES = 256 * 2**20
 T = TypeVar("T")
 
 
+class Turn:
+    """A request's body, with a place in its lane."""
+
+    def __init__(self, body: bytes, lane: asyncio.Semaphore, threads: ThreadPoolExecutor) -> None:
+        self.body = body
+        self._lane = lane
+        self._threads = threads
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    @asynccontextmanager
+    async def set_aside(self) -> AsyncIterator[None]:
+        """Lend the place to other requests while the block waits for something slow."""
+        self._lane.release()
+        try:
+            yield
+        finally:
+            await self._lane.acquire()
+
+
 class Intake:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(SMALL_AT_ONCE + LARGE_AT_ONCE, "foredraft-intake")
@@ -33,8 +54,8 @@ class Intake:
         self._held_bytes = 0
 
     @asynccontextmanager
-    async def turn(self, request: Request) -> AsyncIterator[bytes]:
-        """Receive a request's body, and wait for a place in its lane. The block may then call `in_thread`."""
+    async def turn(self, request: Request) -> AsyncIterator[Turn]:
+        """Receive a request's body, and wait for a place in its lane."""
         body = bytearray()
         try:
             async for chunk in body_chunks(request):
@@ -42,12 +63,9 @@ class Intake:
                 self._held_bytes += len(chunk)
                 if len(body) > LARGE_BYTES and self._held_bytes > MAX_HELD_BYTES:
                     raise ApiError("too many large requests are waiting; try again shortly", 429, code="queue_full")
-            async with self._large_lane if len(body) > LARGE_BYTES else self._small_lane:
+            async with (lane := self._large_lane if len(body) > LARGE_BYTES else self._small_lane):
                 if await request.is_disconnected():
                     raise ClientDisconnect
-                yield bytes(body)
+                yield Turn(bytes(body), lane, self._threads)
         finally:
             self._held_bytes -= len(body)
-
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
