@@ -1,8 +1,12 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from foredraft.bulk import items_of
 from foredraft.bulk.openai import batch_request
+from foredraft.files.records import Record
 from tests.bulk.jobs import CHAT, SYSTEM, user
 from tests.support.checkpoints import write_checkpoint
 
@@ -117,3 +121,42 @@ def test_a_body_for_responses_means_what_the_chat_body_does():
 )
 def test_fields_become_keywords(fields, keywords):
     assert batch_request(line({"messages": CHAT, **fields}, "/chat/completions")).keywords == keywords
+
+
+NAMES = st.sampled_from(
+    [
+        "input",
+        "instructions",
+        "text",
+        "format",
+        "reasoning",
+        "effort",
+        "tools",
+        "tool_choice",
+        "type",
+        "content",
+        "role",
+        "n",
+        "logprobs",
+        "top_logprobs",
+        "prediction",
+        "response_format",
+        "json_schema",
+        "schema",
+        "max_tokens",
+        "model",
+        "modalities",
+        "function",
+    ]
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 3) | st.floats() | NAMES,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(NAMES, JSON, max_size=4), st.sampled_from([{"messages": CHAT}, {"input": "a"}]))
+def test_any_body_gives_items_or_a_message(fields, prompt):
+    items = items_of([Record(1, line(prompt | fields, url=None))], {"model": "m"})
+    assert items and all(bool(item.key) != bool(item.error) for item in items)

@@ -89,8 +89,9 @@ def prompt_of(value: Any, fields: Sequence[str] = PROMPT_FIELDS) -> str | list[A
         if not given and value.keys() & fields:
             raise RequestError("the prompt is null; fill it in or remove it")
         if not given:
-            wanted = " or ".join(f'"{name}"' for name in fields)
-            raise RequestError(f"it has no {wanted}; its fields are {shown(list(value))}")
+            wanted = ("neither " if len(fields) > 1 else "no ") + " nor ".join(f'"{name}"' for name in fields)
+            remedy = "rename one, or give its name to generate's --prompt-field"
+            raise RequestError(f"it has {wanted}, and its fields are {shown(list(value))}; {remedy}")
         if len(given) > 1:
             raise RequestError('it has both "prompt" and "messages"; keep one')
         value = value[given[0]]

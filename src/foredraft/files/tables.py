@@ -68,7 +68,7 @@ def table_rows(text: str, source: str, fields: Sequence[str]) -> Iterator[Row]:
         first = _SEPARATOR_LINE.sub("", text, count=1).lstrip("\n").partition("\n")[0]
         raise RequestError(
             f'{source} has no column named "{fields[0]}", and starts with {first[:80]!r}; '
-            "name the prompts' column with --prompt-field, or add a header row"
+            "add a header row, rename the column, or give its name to generate's --prompt-field"
         )
     if twice := [name for name in ("id", *fields) if header.names.count(name) > 1]:
         raise RequestError(f'{source} has two columns named "{twice[0]}"; rename one')
