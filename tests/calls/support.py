@@ -112,8 +112,12 @@ class Grammar:
     def accepts(self, text):
         matcher = self._start.deep_copy()
         for piece in re.split(f"({'|'.join(map(re.escape, self._texts))})", text):
-            if not matcher.consume_tokens([self._ids[piece]] if piece in self._ids else list(piece.encode())):
-                return False
+            for token in [self._ids[piece]] if piece in self._ids else piece.encode():
+                allowed = matcher.compute_bitmask()[token // 8] >> token % 8 & 1
+                assert not matcher.is_error(), matcher.get_error()
+                if not allowed:
+                    return False
+                matcher.consume_token(token)
         return matcher.is_accepting()
 
     def sample(self, random, longest=600):

@@ -3,7 +3,7 @@ import pytest
 from foredraft.chat.calls import learn_format
 from foredraft.errors import ModelError
 from tests.calls.round_trip import CALLS, TOOLS, assert_results_go_back, assert_round_trip
-from tests.calls.support import QUESTION, Template, read, turn
+from tests.calls.support import QUESTION, Grammar, Template, read, turn
 from tests.calls.templates import SOURCES, chat, each_call, template
 
 
@@ -27,7 +27,8 @@ def test_only_the_formats_own_tokens_are_spelt_out():
 
 def test_arguments_before_the_name():
     sorting = Template(chat(each_call("<tool_call>{{ f | tojson(sort_keys=true) }}</tool_call>")))
-    assert read(sorting.format, TOOLS, sorting.reply(CALLS, TOOLS)) == ("", CALLS)
+    reply = sorting.reply(CALLS, TOOLS)
+    assert read(sorting.format, TOOLS, reply) == ("", CALLS) and Grammar(sorting.format, TOOLS).accepts(reply)
 
 
 @pytest.mark.parametrize(

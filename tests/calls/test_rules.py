@@ -99,6 +99,16 @@ def test_an_answer_may_stand_in_for_calls(kind):
     assert [grammar.accepts(f'{model.format.answer_opening}{{"nation": {n}}}') for n in (1, 2)] == [True, False]
 
 
+@pytest.mark.parametrize("special", [False, True], ids=["plain", "special"])
+@pytest.mark.parametrize("kind", ["parameters", "bare keys", "python", "channels"])
+def test_many_strict_tools_with_long_strings_stay_within_the_lexers_limits(kind, special):
+    properties = {"title": {"type": "string", "maxLength": 2000}, "url": {"type": "string", "format": "uri"}}
+    model, tools = template(kind), [tool(f"tool_{n}_of_many", properties, strict=True) for n in range(64)]
+    reply = model.reply([("tool_7_of_many", {"title": "a <b> c", "url": "https://a.org/b?c=1"})], tools, "Well.")
+    grammar = Grammar(model.format, tools, reply if special else "", required=False)
+    assert grammar.accepts(reply) and not grammar.accepts(reply.replace("https://", "a b"))
+
+
 def test_there_is_no_grammar_without_something_to_enforce():
     assert call_rules(template("hermes").format, [FREE], {}, required=False, parallel=True) is None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from foredraft.chat.calls.cases import Cases, UnenforceableError, string_conditions
 from foredraft.chat.calls.formats import KEY, CallFormat, Json, Keywords, Tags
-from foredraft.chat.calls.lark import ANY_TEXT, Lark, escaped, quoted
+from foredraft.chat.calls.lark import ANY_TEXT, SOME_TEXT, Lark, escaped, quoted
 from foredraft.chat.calls.writing import literal
 
 _UNENFORCEABLE = {
@@ -21,7 +21,7 @@ _UNENFORCEABLE = {
 }
 _OF_NUMBERS = ("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
-_PYTHON_STRING = r"Q(?:[^Q\\]|\\(?s:.)|Q+(?:[^Q\\,)\]}\s<]| +[0-9A-Za-z]))*Q+"
+_PYTHON_STRING = r"Q(?:[^Q\\]|\\(?s:.)|Q+(?:[^Q\\,)\]}\s<\x00-\x1f]| +[0-9A-Za-z]))*Q+"
 """LFM2's templates escape nothing, so a quote may be part of a string wherever it cannot be the end of one."""
 
 
@@ -159,7 +159,7 @@ class ArgumentRules:
             _check(case)
             # Without a known key, the text ends at the part of the closing tag that comes before it.
             closer, hole, rest = tags.after.replace(KEY, key or KEY).partition(KEY)
-            bare = self._text_until(closer, case, tags.guard[0] if tags.guard else None)
+            bare = self._text_until(closer, case, tags.guard[0][0] if tags.guard else "")
             if tags.guard:
                 bare = lark.rule(bare, f"{quoted(tags.guard[0])} {self._text_until(tags.guard[1] + closer, case)}")
             return f"{before} {bare} {with_key(hole + rest)}"
@@ -168,21 +168,20 @@ class ArgumentRules:
             return f"{before} {items or self._tagged_members(case)} {after}"
         return f"{before} {self._case(case)} {after}"
 
-    def _text_until(self, closer: str, case: Json, unless: str | None = None) -> str:
-        """A string that is written as it is, and does not start with `unless`, and then its `closer`."""
+    def _text_until(self, closer: str, case: Json, unless: str = "") -> str:
+        """A string that is written as it is, and does not start with the character `unless`, and then its `closer`."""
         lark = self._lark
-        plain = lark.split(closer)[0]
-        tag = closer.strip() or closer
-        conditions = [f"/{condition}/" for condition in string_conditions(case)] or [ANY_TEXT]
-        conditions.append(f"~/(?s:.*){escaped(tag)}(?s:.*)/")
-        if unless:
-            conditions.append(f"~/{escaped(unless)}(?s:.*)/")
-        body = lark.terminal(" & ".join(conditions))
-        rest = lark.text(closer.removeprefix(plain))
-        if plain:  # in the same lexeme, or the string would run on into it
-            return f"{lark.terminal(f'{body} {quoted(plain)}')} {rest}"
-        filled = lark.terminal(f"{body} & /(?s:.+)/")
-        return f"{filled}{'' if case.get('minLength') or case.get('patterns') or 'format' in case else '?'} {rest}"
+        plain, *special = lark.split(closer)
+        conditions = [f"/{condition}/" for condition in string_conditions(case)]
+        # Beside other conditions, such as a length, the complement would take llguidance too long.
+        terms = conditions or [ANY_TEXT, f"~/(?s:.*){escaped(closer.strip() or closer)}(?s:.*)/"]
+        body = lark.terminal(" & ".join([*terms, *([f"/(?:[^{escaped(unless)}](?s:.*))?/"] if unless else [])]))
+        if not plain:
+            may_be_empty = not (case.get("minLength") or case.get("patterns") or "format" in case)
+            return f"{lark.terminal(f'{body} & {SOME_TEXT}')}{'?' if may_be_empty else ''} {lark.text(closer)}"
+        closed = f"{body} {quoted(plain)}"  # in one lexeme, or the string would run on into its closer
+        lexeme = lark.lazy(closed) if conditions and not special else lark.terminal(closed)
+        return f"{lexeme} {lark.text(closer.removeprefix(plain))}"
 
     # Objects and arrays, in either.
 

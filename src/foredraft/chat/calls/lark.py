@@ -12,8 +12,8 @@ from foredraft.errors import RequestError
 
 MAX_GRAMMAR_CHARS = 250_000
 
-ANY_TEXT = "/(?s:.*)/"
-WORD_REGEX = "[A-Za-z0-9_.:-]{1,64}"
+ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
+WORD_REGEX = "[A-Za-z0-9_.-]{1,64}"
 
 # The lexer is greedy and never goes back, so one long literal would shut out another that starts alike. Short ones
 # cannot, and these are also the lexemes of a JSON answer.
@@ -50,10 +50,10 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._named("CALLS", body)
 
-    def lazy(self, regex: str) -> str:
+    def lazy(self, body: str) -> str:
         """A lexeme that ends at its first match, and then wins over any that could go on."""
-        name = f"calls_{len(self.rules)}"
-        self.define(f"{name}[lazy]", f"/{regex}/")
+        name = self._names.setdefault(("lazy", body), f"calls_{len(self.rules)}")
+        self.define(f"{name}[lazy]", body)
         return name
 
     def text(self, pattern: str) -> str:
@@ -71,7 +71,9 @@ class Lark:
         return self._tokens.split(pattern)
 
     def _named(self, prefix: str, body: str) -> str:
-        return self.define(self._names.setdefault((prefix, body), f"{prefix}_{len(self.rules)}"), body)
+        name = self._names.setdefault((prefix, body), f"{prefix}_{len(self.rules)}")
+        # A schema counts toward the limit each time, as each time it is checked and rewritten.
+        return self.define(name, body) if name not in self.rules or body.startswith("%json") else name
 
 
 def quoted(text: str) -> str:

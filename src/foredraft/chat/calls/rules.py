@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from foredraft.chat.calls.argument_rules import ArgumentRules
 from foredraft.chat.calls.cases import UnenforceableError
-from foredraft.chat.calls.formats import NAME, WORD, CallFormat, Envelope, Json, only_at_start
-from foredraft.chat.calls.lark import ANY_TEXT, WORD_REGEX, Lark, any_token, escaped, quoted
+from foredraft.chat.calls.formats import NAME, WORD, CallFormat, Envelope, Json
+from foredraft.chat.calls.free_text import free_text
+from foredraft.chat.calls.lark import SOME_TEXT, Lark, any_token, escaped, quoted
 from foredraft.chat.calls.schemas import parameters_of
 from foredraft.errors import RequestError
 
 _ENTRY = "calls_reply"
-_SOME_TEXT = "/(?s:.+)/"
 
 
 def call_rules(
@@ -77,59 +77,22 @@ class _Builder:
         calls = []
         for function in functions:
             if function.get("strict"):
-                head = lark.lazy(rf'\s*"{escaped(function["name"])}"\s*,\s*"(?:{argument_keys})"\s*:')
+                head = lark.lazy(rf'/\s*"{escaped(function["name"])}"\s*,\s*"(?:{argument_keys})"\s*:/')
                 calls.append(f'{head} " "? {self._arguments(function, enforced=True)}')
-        text, name_key = lark.terminal(_SOME_TEXT), lark.lazy(rf'(?s:.*)"(?:{name_keys})"\s*:')
+        text, name_key = lark.terminal(SOME_TEXT), lark.lazy(rf'/(?s:.*)"(?:{name_keys})"\s*:/')
         pieces = [f"{name_key} {lark.rule(*calls)}?"]
         if tokens := any_token(self._special.values()):
             pieces.append(f"{text}? {tokens}")
         return f"{lark.rule(*pieces)}* {text}?"
 
     def text(self, functions: Sequence[Json]) -> str:
-        """Free text, until an opening and an offered tool's name turn the rest of the reply into calls.
-
-        No expression can span a special token, so the text is taken in stretches between those. What begins a call in
-        a stretch depends on the token before it.
-        """
+        """Free text, until an opening and an offered tool's name turn the rest of the reply into calls."""
         lark = self.lark
         bodies = {each["name"]: self._body(each, enforced=bool(each.get("strict"))) for each in functions}
-        ending, names = self._ending(self._any_call(bodies)), "|".join(map(escaped, bodies))
-        rests = {
-            name: lark.rule(*(lark.text(h.partition(NAME)[2].replace(NAME, name)) for h in self._format.heads))
-            for name in bodies
-        }
-        leads = self._leads()
-        after_name = "[^0-9A-Za-z_.-]" if f"{NAME}:" in self._format.heads[0] else "[^0-9A-Za-z_.:-]"
-        so_far, stretches, calls = lark.reserve(), [], []
-        others = any_token(token for text, token in self._special.items() if text not in leads)
-        places = {"": '""'} | {text: f"{so_far} {lark.text(text)}" for text in leads if text}
-        for token, place in [*places.items(), *([(None, f"{so_far} {others}")] if others else [])]:
-            choices = [*leads.get(None, []), *(leads.get(token, []) if token is not None else [])]
-            if not choices:
-                stretches.append(f"{place} {lark.terminal(_SOME_TEXT)}?")
-                continue
-            lead = f"(?:{'|'.join(choices)})"
-            passed = lark.terminal(rf"/{lead}(?:{names}){after_name}(?s:.*)/")
-            stretches.append(f"{place} {lark.terminal(f'{_SOME_TEXT} & ~/{lead}(?:{names})/ & ~{passed}')}?")
-            starts = {name: lark.terminal(f"/{lead}{escaped(name)}/ & ~{passed}") for name in bodies}
-            calls.append(f"{place} {lark.rule(*(f'{starts[name]} {rests[name]} {bodies[name]}' for name in bodies))}")
-        lark.define(so_far, " | ".join(stretches))
-        return f"{so_far} | {lark.rule(*calls)} {ending}"
-
-    def _leads(self) -> dict[str | None, list[str]]:
-        """Expressions for the text that leads up to a call's name, by the special token that must come before it.
-
-        That is empty for the start of the reply, and None if the text may come anywhere.
-        """
-        leads: dict[str | None, list[str]] = {}
-        before_name = self._format.heads[0].partition(NAME)[0]
-        for opening in (*self._format.openings, *self._format.openings_after_text):
-            *earlier, text = self.lark.split(opening + before_name)
-            pieces = [WORD_REGEX if piece == WORD else escaped(piece) for piece in re.findall(r"\w+|\S", text)]
-            regex = r"\s*".join(["", *pieces, ""])
-            token = earlier[-1] if earlier else "" if only_at_start(text) else None
-            leads.setdefault(token, []).append(regex if token is not None else ANY_TEXT.strip("/") + regex)
-        return leads
+        text, before_name = free_text(lark, self._format, list(bodies), self._special)
+        start = self._format.heads[0].partition(NAME)[0] + NAME
+        calls = [rf"/\s*{escaped(name)}/ {self._after(start, name)} {body}" for name, body in bodies.items()]
+        return f"{text} | {before_name} {lark.rule(*calls)} {self._ending(self._any_call(bodies))}"
 
     def _opening(self, pattern: str) -> str:
         """The white space at its start is optional, as a thought or the prompt may have ended with it."""
@@ -137,13 +100,18 @@ class _Builder:
         return " ".join([*(f"{quoted(space)}?" for space in spaces), self.lark.text(pattern.lstrip())])
 
     def _any_call(self, bodies: Mapping[str, str]) -> str:
-        heads = self._format.heads
-        return self.lark.rule(
-            *(
-                f"{self.lark.rule(*(self.lark.text(head.replace(NAME, name)) for head in heads))} {body}"
-                for name, body in bodies.items()
-            )
-        )
+        quote = '"' if self._format.heads[0].startswith(f'"{NAME}"') else ""
+        start = "".join(self._format.heads[0].partition(NAME)[:2]) + quote
+        calls = [
+            f"{self.lark.text(start.replace(NAME, name))} {self._after(start, name)} {body}"
+            for name, body in bodies.items()
+        ]
+        return self.lark.rule(*calls)
+
+    def _after(self, start: str, name: str) -> str:
+        """The rest of a head after its `start`. It is most often the same rule for every tool."""
+        rests = (head.removeprefix(start).replace(NAME, name) for head in self._format.heads)
+        return self.lark.rule(*map(self.lark.text, rests))
 
     def _ending(self, call: str) -> str:
         """What follows the first call."""
