@@ -191,11 +191,10 @@ def test_a_schema_may_choose_its_own_layout():
     assert Rig(RULE).greedy(PROMPT, json_schema=compact).text.startswith('{"name_of_the_person":"')
 
 
-def test_a_lark_grammar_wraps_a_schema():
-    lark = f'start: "<call>" %json {json.dumps(PERSON)} "</call>"'
-    session = Rig(RULE).session
-    (deltas,) = session.run([session.request(PROMPT, session.options({"seed": 1}, lark))])
-    assert_person(re.fullmatch("<call>(.*)</call>", deltas[-1].result.text, re.DOTALL)[1])
+def test_a_required_call_wraps_a_schema():
+    tool, chat = {"name": "greet", "parameters": PERSON}, [{"role": "user", "content": "Hello"}]
+    (call,) = Rig(RULE).llm.generate(chat, tools=[tool], tool_choice="required", seed=1).tool_calls
+    assert_person(json.dumps(call.arguments, ensure_ascii=False))
 
 
 def test_a_native_model_with_padded_embeddings(checkpoint):

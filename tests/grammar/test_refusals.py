@@ -8,6 +8,7 @@ from functools import reduce
 import pytest
 
 from foredraft import RequestError
+from foredraft.grammar import GrammarCompiler
 from foredraft.grammar.schemas import MAX_PROPERTIES, MAX_REFERENCE_DEPTH, MAX_SCHEMA_DEPTH
 from tests.support.scripted import Rig, babbling
 
@@ -17,9 +18,9 @@ def rig():
     return Rig(babbling())
 
 
-def refusal(rig, options, lark=None):
+def refusal(rig, options):
     with pytest.raises(RequestError) as caught:
-        rig.session.options(options, lark)
+        rig.session.options(options)
     message = str(caught.value)
     assert "\n" not in message and len(message) < 250
     return message
@@ -111,8 +112,13 @@ def test_a_bad_regex(rig, regex, cause):
 
 
 def test_a_lark_grammar_is_checked_with_its_schemas(rig):
-    assert "references" in refusal(rig, {}, lark=f"start: %json {{}} %json {json.dumps(chained(3000))}")
-    assert "cannot be enforced" in refusal(rig, {}, lark="start: missing")
+    compiler = GrammarCompiler(rig.session.tokenizer, rig.session.vocab_size, frozenset())
+    with pytest.raises(RequestError, match="references"):
+        compiler.compile(lark=f"start: %json {{}} %json {json.dumps(chained(3000))}")
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        compiler.compile(lark="start: missing")
+    tool = {"name": "f", "parameters": {"type": "object", **chained(3000)}}
+    assert "references" in refusal(rig, {"tools": [tool], "tool_choice": "required"})
 
 
 def test_only_one_grammar_may_be_given(rig):

@@ -44,7 +44,7 @@ class Preparer:
     def dialect(self) -> Dialect:
         return Dialect(self.tokenizer)
 
-    def options(self, keywords: Mapping[str, Any], lark: str | None) -> RequestOptions:
+    def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
         given = {name: value for name, value in keywords.items() if name not in REQUEST_OPTIONS}
         sampling = SamplingParams.resolve(given, self.sampling_defaults, self.vocab_size, REQUEST_OPTIONS)
         prompt, lookahead = prompt_options(keywords), keywords.get("lookahead")
@@ -54,10 +54,7 @@ class Preparer:
         if prompt.effort == "none" and not self.dialect.thinking.optional:
             budget = 0
         schema, regex = keywords.get("json_schema"), keywords.get("regex")
-        if lark is None:
-            grammar = reply_grammar(self._grammars, self.dialect, prompt.offer, schema, regex)
-        else:
-            grammar = self._grammars.compile(json_schema=schema, regex=regex, lark=lark)
+        grammar = reply_grammar(self._grammars, self.dialect, prompt.offer, schema, regex)
         if grammar:  # which must not let a model that never thinks wander off into a thought
             allows_any_text = grammar.has_calls and not prompt.offer.required and schema is None
             free_thought = allows_any_text or (free_thought and self.dialect.thinking.known)

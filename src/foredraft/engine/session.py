@@ -118,12 +118,12 @@ class Session:
         """The text of token ids. Special tokens are left out unless `special`."""
         return self.tokenizer.decode(checked_ids(ids, self.vocab_size), special)
 
-    def options(self, keywords: Mapping[str, Any], lark: str | None = None) -> RequestOptions:
-        """Check the keywords of `LLM.generate`, and fill in the defaults. `lark` is a grammar for the reply.
+    def options(self, keywords: Mapping[str, Any]) -> RequestOptions:
+        """Check the keywords of `LLM.generate`, and fill in the defaults.
 
         Compiling a grammar can be slow, so requests with the same options should share the result.
         """
-        return self._preparer.options(keywords, lark)
+        return self._preparer.options(keywords)
 
     def request(self, prompt: Prompt, options: RequestOptions, cache: TurnCache | None = None) -> Request:
         """A checked request, which does nothing until it is submitted."""
