@@ -7,6 +7,7 @@ from foredraft.drafters.lookup import LookupSource, PredictionSource
 from foredraft.drafters.model import ModelSource, SelfSource
 from foredraft.drafters.planner import MAX_AUTO_ROWS
 from foredraft.drafters.recycling import RecyclingSource
+from foredraft.drafters.respelling import RespellingSource
 from foredraft.drafters.source import DraftSource
 from foredraft.drafters.target import TargetState
 from foredraft.drafters.user import UserDrafter, UserSource
@@ -24,6 +25,7 @@ __all__ = [
     "PredictionSource",
     "RecyclingSource",
     "ReducedVocabulary",
+    "RespellingSource",
     "SameVocabulary",
     "SelfSource",
     "TargetState",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from foredraft.drafters.calibration import Prior
 from foredraft.drafters.generation import Generation, Mode
@@ -22,6 +22,8 @@ _MOST_PLACES = 32
 _PREDICTION_LEAD = 8
 """Tokens of the prompt's end that go before a prediction, so that the output starts aligned with it."""
 
+_Text = TypeVar("_Text", str, bytearray)
+
 
 class Match(NamedTuple):
     length: int
@@ -33,7 +35,7 @@ def as_string(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-def longest_match(text: str, query: str) -> Match:
+def longest_match(text: _Text, query: _Text) -> Match:
     """The longest ending of `query` that occurs in `text` with something after it."""
     length, end = 0, len(text) - 1
     # A longer ending cannot end later than a shorter one, so each search goes on from where the last one stopped.

@@ -20,6 +20,7 @@ from foredraft.drafters import (
     ModelSource,
     PredictionSource,
     RecyclingSource,
+    RespellingSource,
     SameVocabulary,
     SelfSource,
     TargetState,
@@ -148,7 +149,7 @@ class DraftLoader:
         if recycles:  # after the other rankers, since a fixed lookahead takes the first
             sources.append(RecyclingSource())
         if "auto" in choices or "lookup" in choices:
-            sources.append(LookupSource())
+            sources += [LookupSource(), RespellingSource(self.tokenizer, self.target.model.vocab_size)]
         return [*sources, PredictionSource()]
 
     def sibling(self) -> str | None:
