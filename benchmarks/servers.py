@@ -38,16 +38,19 @@ def llama_settings(workload: str, flags: argparse.Namespace) -> dict[str, list[o
     if not flags.gguf:
         return {}
     bits = flags.gguf_bits or {"original": 16, "int8": 8, "int4": 4}[flags.weights]
+    copies = workload in ("edit", "agent")
     settings: dict[str, list[object]] = {
         "plain": [],
         "plain, no flash attention": ["--flash-attn", "off"],
-        "lookup": ["--spec-type", "ngram-simple", *(_lookup(4, 15) if workload == "edit" else _lookup(3, 3))],
+        "lookup": ["--spec-type", "ngram-simple", *(_lookup(4, 15) if copies else _lookup(3, 3))],
     }
+    if workload == "agent":
+        settings["lookup, no flash attention"] = [*settings["lookup"], "--flash-attn", "off"]
     if flags.draft_gguf:
         draft = ["--spec-draft-model", flags.draft_gguf, "--spec-draft-n-max", 3]
         draft += ["--spec-draft-sampling", "probabilistic", *(["--spec-draft-p-min", 0.4] if bits < 16 else [])]
         settings["draft"] = ["--spec-type", "draft-simple", *draft]
-        if workload == "edit":
+        if copies:
             lookup = _lookup(3, 7) if bits == 4 else _lookup(4, 15)
             settings["draft and lookup"] = ["--spec-type", "draft-simple,ngram-simple", *draft, *lookup]
     return settings
@@ -61,9 +64,14 @@ def llama_server(
     flags: argparse.Namespace, requests: Sequence[Request], *arguments: object
 ) -> AbstractContextManager[int]:
     """A server with a slot for each of the requests."""
-    context = len(requests) * (max(len(each.prompt) + each.max_tokens for each in requests) + _SPARE_CONTEXT)
+    longest = max(len(each.prompt) + each.max_tokens for each in requests)
+    return llama_slots(flags, len(requests), longest, *arguments)
+
+
+def llama_slots(flags: argparse.Namespace, slots: int, tokens: int, *arguments: object) -> AbstractContextManager[int]:
+    """A server whose slots each hold a text of this many tokens."""
     command = [flags.llama_server, "--model", flags.gguf, "--threads", flags.threads, "--offline", "--no-ui"]
-    command += ["--parallel", len(requests), "--ctx-size", context, "--cache-ram", 0]
+    command += ["--parallel", slots, "--ctx-size", slots * (tokens + _SPARE_CONTEXT), "--cache-ram", 0]
     # Foredraft asks for huge pages. llama.cpp gets them from malloc, and only for weights that it reads, not maps.
     return _serving([*command, "--load-mode", "none", *arguments], {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 

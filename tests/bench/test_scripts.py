@@ -1,15 +1,19 @@
 """The scripts in benchmarks/ use private names, so they are run here, on a tiny model and without llama.cpp."""
 
+import json
 import re
 import subprocess
 import sys
 from argparse import Namespace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from benchmarks.conversation import turns
 from benchmarks.workloads import requests_for
 from tests.bench import files
+from tests.support.checkpoints import write_checkpoint
 
 
 def run_script(name, *arguments):
@@ -59,3 +63,23 @@ def test_tuning_uses_none_of_the_reported_prompts_and_thinking_can_be_turned_off
         return {each.prompt[0][0]["content"] for each in requests}
 
     assert len(prompts(False) | prompts(True)) == 16
+
+
+def test_an_agents_turns_each_add_to_the_last_and_its_edits_are_small():
+    script = turns()
+    assert len(script) == 8
+    for turn, following in pairwise(script):
+        assert following.messages[: len(turn.messages) + 1] == [*turn.messages, turn.scripted]
+    for turn in (turn for turn in script if turn.is_edit):
+        content = json.loads(turn.scripted["tool_calls"][0]["function"]["arguments"])["content"]
+        files = [message["content"] for message in turn.messages if message["role"] == "tool"]
+        assert 1 <= min(len(set(content.splitlines()) - set(file.splitlines())) for file in files) <= 3
+
+
+def test_an_agents_second_turn_reads_only_what_is_new(tmp_path):
+    model = write_checkpoint(tmp_path / "long", max_position_embeddings=16384)
+    tables = run_script("agent", "--model", model, "--draft", "lookup", "--turns", 2, "--rounds", 1, "--threads", 1)
+    assert re.search(r"\| Foredraft, plain \| [\d.]+ \| [\d.]+x \| \d+ \| \d+ \| 1 of 2 \| 2 of 2 \|", tables)
+    read = re.findall(r"Tokens read \| (\d+) \| (\d+) \|", tables)
+    assert [int(second) < int(first) / 3 for first, second in read] == [True, True]
+    assert "Tokens a pass | 1.0 | 1.0 |" in tables
