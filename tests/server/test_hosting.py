@@ -1,6 +1,5 @@
 """Several models in one server. Most tests use scripted models, on a machine whose memory the test sets."""
 
-import gc
 import json
 import shutil
 import signal
@@ -114,6 +113,12 @@ def test_each_model_is_listed_at_once_and_loaded_on_first_use():
         assert [text(server, name) for name in ("a", "a:latest", "b", "a")] == ["aaa", "aaa", "bbb", "aaa"]
         assert shelf.loads == ["a", "b"] and loaded(server) == {"a", "b"}
         assert server.metrics()["kv_cache_budget_bytes"] > 0
+
+
+def test_a_name_is_known_as_ollamas_clients_spell_it():
+    names = ["ollama:one", "ollama:two:latest", "ollama:two:3b", "one"]
+    host = SwappingHost(list(Shelf(GB, dict.fromkeys(names, 0)).offers.values()), Settings(1, 0))
+    assert [host.resolve(name) for name in ("one:latest", "two", "two:3b", "one")] == names
 
 
 def test_the_least_recently_used_model_makes_room_and_its_memory_comes_back():
@@ -311,7 +316,6 @@ def test_an_unloaded_model_is_freed_and_gives_the_same_text_when_it_is_back(mode
     with serving_offers([first, *real_offers(other)]) as server:
         before = server.chat(model="first", seed=1, max_tokens=8).choices
         text(server, "m0")
-        gc.collect()
         assert loaded(server) == {"m0"} and [reference() for reference in references] == [None] * 3
         assert server.chat(model="first", seed=1, max_tokens=8).choices == before
 

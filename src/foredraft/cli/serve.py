@@ -33,7 +33,7 @@ def _option(metavar: str | None, help: str, *names: str, **settings: Any) -> Any
 
 @dataclass(frozen=True)
 class _ServedModelFlags(ModelFlags):
-    model: Annotated[  # type: ignore[assignment]
+    model: Annotated[
         list[str],
         typer.Option(
             "--model",
@@ -42,7 +42,7 @@ class _ServedModelFlags(ModelFlags):
             help="A Hub id, a folder, a GGUF file, owner/model-GGUF:TAG or ollama:NAME. Repeat it to serve several.",
             rich_help_panel="Model",
         ),
-    ] = (DEFAULT_MODEL,)
+    ] = (DEFAULT_MODEL,)  # type: ignore[assignment]
 
     def load(self) -> "Session":
         """The last model."""
