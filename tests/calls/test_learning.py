@@ -50,7 +50,6 @@ def test_a_template_that_only_lists_tools_is_known_by_its_prompt(listing, call):
     "source",
     [
         chat(preamble=""),
-        chat(each_call("{{ f.name }}")),
         chat(each_call("{{ f.arguments | tojson }}")),
         chat(each_call("{{ f.name }} {{ f.arguments.keys() | join }} {{ f.arguments.values() | join }}")),
         chat(each_call("{{ f | tojson | replace('<', '&lt;') }}")),
@@ -63,6 +62,11 @@ def test_any_other_template_is_told_to_use_hermess_format(source):
     call_format = Template(source).format
     assert not call_format.template.writes_calls and not call_format.template.lists_tools
     assert read(call_format, TOOLS, '<tool_call>{"name": "get-time", "arguments": {}}') == ("", CALLS[2:])
+
+
+def test_a_template_that_reads_tools_is_given_them():
+    listing = Template("{{ tools[0].function.name }} {{ messages[0].content }}")
+    assert listing.text([QUESTION], TOOLS) == "edit_file Go on."
 
 
 def test_learning_takes_few_renderings_and_gives_up_early():

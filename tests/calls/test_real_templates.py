@@ -16,6 +16,8 @@ UNUSABLE = {
     "fireworks-ai-llama-3-firefunction-v2": "it needs variables of its own for any chat",
 }
 UNWRITTEN = {
+    "Kimi-K2-Instruct": "<|tool_calls_section_begin|>",
+    "Kimi-K2-Thinking": "<|tool_calls_section_begin|>",
     "LFM2-8B-A1B": "<|tool_call_start|>[",
     "LFM2.5-Instruct": "<|tool_call_start|>[",
     "ibm-granite-granite-3.3-2B-Instruct": "<|tool_call|>[",

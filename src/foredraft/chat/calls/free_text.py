@@ -14,7 +14,7 @@ from foredraft.chat.calls.lark import SOME_TEXT, WORD_REGEX, Lark, any_token, es
 
 
 def free_text(lark: Lark, call_format: CallFormat, names: Sequence[str], special: Mapping[str, int]) -> tuple[str, str]:
-    """Two rules: for text in which no call has begun, and for text up to where one of the `names` would begin a call."""
+    """Two rules: for text in which no call has begun, and for text after which one of the `names` begins a call."""
     leads = _leads(lark, call_format)
     anywhere = leads.pop(None, None)
     whole, open_text, before_name = lark.reserve(), lark.reserve(), lark.reserve()

@@ -13,6 +13,7 @@ from foredraft.chat.calls.formats import (
     HERMES,
     HERMES_OPEN,
     NAME,
+    WORD,
     CallFormat,
     Json,
     Keywords,
@@ -48,28 +49,39 @@ _LFM2 = CallFormat(
     closing="]<|tool_call_end|>",
     notation=Notation(quote="'"),
 )
-_UNWRITTEN = {"<|tool_call|> followed by a JSON list": _GRANITE_3, "List of tools: ": _LFM2, HERMES_OPEN: HERMES}
+_KIMI_K2 = CallFormat(
+    openings=("<|tool_calls_section_begin|><|tool_call_begin|>functions.",),
+    heads=(f"{NAME}:{WORD}<|tool_call_argument_begin|>",),
+    tail="<|tool_call_end|>",
+    separator="<|tool_call_begin|>functions.",
+    closing="<|tool_calls_section_end|>",
+)
+_UNWRITTEN = {
+    "<|tool_call|> followed by a JSON list": _GRANITE_3,
+    "List of tools: ": _LFM2,
+    "<|im_system|>tool_declare": _KIMI_K2,
+    HERMES_OPEN: HERMES,
+}
 """The formats of models whose templates list tools but cannot write calls, by a sign in the prompt."""
+_UNTAUGHT = replace(HERMES, separator=None)
+"""For any other model. One that has only been told of a format tends to repeat its call for as long as it may."""
 
 
 def learn_format(render: Render, response_template: object = None) -> CallFormat:
-    """The format that a checkpoint's `response_template` declares, or else the one that its chat template writes.
-
-    With neither, it is Hermes's, and a system message asks for it.
-    """
+    """The format that a checkpoint's `response_template` declares, or else the one that its chat template writes."""
     template = _Template(render)
-    lists_tools = NAMES[1] in template.prompt
-    shown, declared = template.shown_format(), declared_format(response_template)
-    if shown:
+    lists_tools = NAMES[0] in template.prompt
+    first_call, declared = template.first_call(), declared_format(response_template)
+    if first_call and (shown := template.shown_format(*first_call)):
         chosen = shown if declared is None else _reconciled(shown, declared)
         return replace(chosen, template=replace(shown.template, lists_tools=lists_tools))
+    if first_call and declared is None:  # the template would teach the model a format that cannot be read
+        return _UNTAUGHT
     signed = (found for sign, found in _UNWRITTEN.items() if lists_tools and sign in template.prompt)
-    if (known := declared or next(signed, None)) is None:
-        # A model that has only been told of the format tends to repeat its call for as long as it may.
-        return replace(HERMES, separator=None)
     result = {"role": "tool", "content": RESULT, "name": NAMES[0], "tool_call_id": IDS[0]}
     writes_results = lists_tools and RESULT in template.text([{"role": "assistant", "content": ANSWER}, result])
-    return replace(known, template=TemplateTraits(lists_tools=lists_tools, writes_results=writes_results))
+    traits = TemplateTraits(lists_tools=lists_tools, writes_results=writes_results)
+    return replace(declared or next(signed, _UNTAUGHT), template=traits)
 
 
 class _Template:
@@ -90,10 +102,7 @@ class _Template:
         except ForedraftError:
             return ""
 
-    def shown_format(self) -> CallFormat | None:
-        if not self.prompt or not (found := self._first_call()):
-            return None
-        traits, one_call = found
+    def shown_format(self, traits: TemplateTraits, one_call: str) -> CallFormat | None:
         answer, two_calls, mixed = (self._reply(traits, *sample) for sample in ((ANSWER, 0), ("", 2), (ANSWER, 1)))
         samples = Samples(_after_question(self.prompt), answer, one_call, two_calls, mixed)
         shown = format_shown_by(samples)
@@ -103,8 +112,10 @@ class _Template:
         shown = replace(shown, template=replace(traits, content_hides_calls="value_a" not in mixed))
         return _with_channels(shown) if "<|channel|>commentary" in shown.heads[0] else shown
 
-    def _first_call(self) -> tuple[TemplateTraits, str] | None:
+    def first_call(self) -> tuple[TemplateTraits, str] | None:
         """What the template needs of a turn in order to write its call, and the text that it then writes."""
+        if not self.prompt:
+            return None
         usual = TemplateTraits(writes_calls=True, writes_results=True)
         text = self._reply(usual, "", 1)
         # A template that expects arguments as text fails on a mapping, or prints it as Python would.
