@@ -43,7 +43,7 @@ class Fields(BaseModel):
     Null means not given. Unknown fields are ignored, since clients send those of every server that they know.
     """
 
-    model_config = ConfigDict(strict=True, defer_build=True)
+    model_config = ConfigDict(strict=True)
 
     unsupported: ClassVar[dict[str, str]] = {}
     """Fields whose meaning would be lost if they were ignored, each with its remedy."""

@@ -1,6 +1,7 @@
 """What holds whichever protocol a client speaks."""
 
 import json
+import logging
 import time
 from contextlib import closing
 
@@ -99,6 +100,14 @@ def test_ollamas_name_for_the_penalty(llm):
     with served(llm) as server:
         assert reply(repeat_penalty=0.5) == llm.generate(HELLO, seed=2, max_tokens=24, repetition_penalty=0.5).text
         assert reply(repeat_penalty=0.5) != reply(repeat_penalty=0.5, repeat_last_n=0) == reply()
+
+
+@pytest.mark.parametrize("log_prompts", [False, True])
+def test_each_request_is_logged_and_its_prompt_only_when_asked(caplog, log_prompts):
+    with caplog.at_level(logging.INFO, "foredraft"), served(Rig(LETTERS).llm, log_prompts=log_prompts) as server:
+        assert [len(ask()) for ask in texts(server, False, limit=2).values()] == [2] * 5
+        eventually(lambda: caplog.text.count("and 2 new in") == 5)
+    assert caplog.text.count("Hello") == 5 * log_prompts
 
 
 def test_every_route_needs_the_key_and_says_so_in_its_own_form():

@@ -62,6 +62,7 @@ def test_every_route_asks_for_the_middle_alike(filler):
 def test_other_files_and_the_line_so_far_come_before_an_empty_suffix(filler):
     infill(filler, input_extra=[{"filename": "a.py", "text": "A = 1"}], prompt=" # b", input_suffix="")
     assert filler.prompt == f"{PREFIX}a.py\nA = 1\n\ndef f(): # b{SUFFIX}{MIDDLE}"
+    assert infill(filler, input_prefix="")[0] == BODY and filler.prompt == f"{PREFIX}{SUFFIX}\nf(){MIDDLE}"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -173,6 +173,17 @@ def test_tool_choice(parrot):
     assert called(misspelt, tool_choice={"type": "function", "name": "clock"}) == ["clock"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_functions_in_a_namespace(parrot, stream):
+    tools = [TOOLS[1], {"type": "namespace", "name": "met", "description": "The weather office.", "tools": TOOLS}]
+    first = ask(parrot, written(("met__clock", {}), ("clock", {})), stream, tools=tools)
+    assert [(call.namespace, call.name) for call in first.output] == [("met", "clock"), (None, "clock")]
+    assert parrot.prompt.count("The weather office.") == 1 and first.tools[1].tools[0].name == "weather"
+    result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "noon"}
+    ask(parrot, "Noon.", tools=tools, input=[result], previous_response_id=first.id)
+    assert written(("met__clock", {})) in parrot.prompt and "met__clock: noon" in parrot.prompt
+
+
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
@@ -183,6 +194,8 @@ def test_tool_choice(parrot):
         ({"input": [{"id": "msg_a_0"}] * 2}, "twice"),
         ({"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
         ({"tools": [{"type": "custom", "name": "patch"}]}, "'custom' is not supported"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}, "'custom' is not supported"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": TOOLS * 40}] * 2}, "160 functions"),
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "previous_response_id"),
         ({"include": ["message.output_text.logprobs"]}, "log-probabilities"),

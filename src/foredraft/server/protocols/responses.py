@@ -28,6 +28,7 @@ from foredraft.server.schemas import (
     Count,
     GenerationFields,
     ReasoningFields,
+    ToolName,
     TypedFunction,
     named_tool,
 )
@@ -85,6 +86,11 @@ def _text(parts: Iterable[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
+def _qualified(namespace: str, name: str) -> str:
+    """The name by which the model knows a function, as templates have no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 class MessageItem(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
@@ -108,10 +114,11 @@ class CallItem(Fields):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str = "{}"
 
     def add_to(self, turns: Turns) -> None:
-        turns.call(self.call_id, self.name, self.arguments)
+        turns.call(self.call_id, _qualified(self.namespace, self.name), self.arguments)
 
 
 class CallOutputItem(Fields):
@@ -141,6 +148,15 @@ _STORED_ITEMS = TypeAdapter(list[Annotated[Item, _BY_TYPE]])
 
 class Tool(TypedFunction):
     own_type = "function"
+
+    type: Literal["function"] = "function"
+
+
+class Namespace(Fields):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)]
 
 
 class NamedTool(Fields):
@@ -210,7 +226,7 @@ class ResponseFields(GenerationFields, ReasoningFields):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: Count | None = None
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = Field([])
+    tools: Annotated[Items[Annotated[Tool | Namespace, _BY_TYPE]], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -234,6 +250,15 @@ class ResponseFields(GenerationFields, ReasoningFields):
         if "message.output_text.logprobs" in include:
             raise unsupported("message.output_text.logprobs", _FOR_LOGPROBS, "include")
         return include
+
+    def functions(self) -> list[tuple[str, Tool]]:
+        """Each function with the name of its namespace, if it is in one."""
+        functions: list[tuple[str, Tool]] = []
+        for tool in self.tools:
+            functions += [("", tool)] if isinstance(tool, Tool) else [(tool.name, each) for each in tool.tools]
+        if len(functions) > MAX_TOOLS:
+            raise ApiError(f"there are {len(functions)} functions; offer at most {MAX_TOOLS}", param="tools")
+        return functions
 
     def history(self, store: Store) -> list[Item]:
         """The conversation so far: that of the previous response, and then the input."""
@@ -265,12 +290,17 @@ class ResponseFields(GenerationFields, ReasoningFields):
         turns.say("system", self.instructions or "")
         for item in history:
             item.add_to(turns)
+        about = {tool.name: tool.description for tool in self.tools if isinstance(tool, Namespace)}
+        tools = []
+        for namespace, tool in self.functions():  # a namespace's description goes with its first function
+            description = "\n".join(filter(None, [about.pop(namespace, ""), tool.description]))
+            tools.append(tool.model_copy(update={"name": _qualified(namespace, tool.name), "description": description}))
         keywords = {
             **self.sampling(),
             **self.thinking_options(self.reasoning.effort),
             **self.constraint({} if wanted.type == "text" else {"text.format": wanted.body or {"type": "object"}}),
             "max_tokens": self.max_output_tokens,
-            "tools": [tool.as_tool() for tool in self.tools],
+            "tools": [tool.as_tool() for tool in tools],
             "tool_choice": self.tool_choice.plain(),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
@@ -280,7 +310,7 @@ class ResponseFields(GenerationFields, ReasoningFields):
         """The settings that a response repeats."""
         names = {"model", "instructions", "previous_response_id", "store", "max_output_tokens", "metadata"}
         return self.model_dump(include=names | {"parallel_tool_calls", "temperature", "top_p", "reasoning"}) | {
-            "tools": [{"type": "function", **dict(tool)} for tool in self.tools],
+            "tools": [tool.model_dump() for tool in self.tools],
             "tool_choice": self.tool_choice.echo(),
             "text": {"format": self.text.format.echo()},
             "truncation": "disabled",
@@ -304,6 +334,11 @@ class ResponseExchange(BlockExchange):
         self._settings = fields.echo()
         self._packs_thoughts = "reasoning.encrypted_content" in fields.include
         self._numbers = count()
+        self._namespaced = {
+            _qualified(namespace, tool.name): {"namespace": namespace, "name": tool.name}
+            for namespace, tool in fields.functions()
+            if namespace
+        }
 
     def written(self, events: Iterable[Json]) -> bytes:
         return super().written(each | {"sequence_number": next(self._numbers)} for each in events)
@@ -323,7 +358,7 @@ class ResponseExchange(BlockExchange):
     def block_ended(self, block: Block) -> Iterator[Json]:
         text, done = block.text, f"{_EVENT_NAMES[block.kind]}.done"
         if block.kind == "call":
-            yield self._about(block, done, name=block.name, arguments=text)
+            yield self._about(block, done, **self._called(block), arguments=text)
         else:
             yield self._about(block, done, text=text)
             yield self._about(block, "content_part.done", part=_part(block, text))
@@ -370,13 +405,16 @@ class ResponseExchange(BlockExchange):
         status = "in_progress" if text is None else "incomplete" if cut else "completed"
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": text or ""}
+            call = {"call_id": block.call_id, **self._called(block), "arguments": text or ""}
             return item | {"type": "function_call"} | call
         item["content"] = [] if text is None else [_part(block, text)]
         if block.kind == "answer":
             return item | {"type": "message", "role": "assistant"}
         opaque = {"encrypted_content": packed(text)} if text and self._packs_thoughts else {}
         return item | {"type": "reasoning", "summary": []} | opaque
+
+    def _called(self, block: Block) -> Json:
+        return self._namespaced.get(block.name) or {"name": block.name}
 
     def _item_id(self, block: Block) -> str:
         """It holds the response's id, by which a reference to the item is looked up."""
