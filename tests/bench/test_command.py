@@ -91,7 +91,7 @@ def test_figure_1_has_every_lookahead_at_a_fixed_length(bench, results, model):
     assert [per_call[k] for k in (0, 1, 2, 3, 5, 7)] == [1, 2, 3, 4, 6, 8]  # the target as its own draft never misses
     assert re.search(r"^ +7 +[\d.]+ +[\d.]+ +1\.00 ", out, re.MULTILINE)
     assert "xsum-greedy" not in out
-    assert Path("out/report.html").read_text().count("<svg") == 5
+    assert Path("out/report.html").read_text().count("<svg") == 3 + 2 * 2  # each cost plot has a form for phones
 
     def lines(name):
         return [line.get("points").split() for line in ElementTree.parse(f"out/{name}.svg").iterfind("*/*/{*}polyline")]

@@ -22,6 +22,8 @@ def test_it_opens_with_the_result_and_is_readable_on_a_phone(bench, results, dra
         opening = browser.evaluate("document.body.innerText").splitlines()[0]
         browser.of("details", "it.open = true")
         assert browser.unreadable() == []
+        browser.of(".wide", "it.style.display = 'block'")
+        assert browser.unreadable(), "the wide plots, shrunk to fit, should have been too small"
     last = [row for row in results()["rows"] if row["workload"] == results()["rows"][-1]["workload"]]
     assert f"{max(row['speedup']['value'] for row in last[1:]):.2f}x" in opening
     assert opening.endswith(".") and ". " not in opening

@@ -189,6 +189,12 @@ def test_a_stopped_server_says_so(browser):
     assert re.match(rf"Cannot reach the server at 127.0.0.1:{server.port}. Start it", page.send("Hello"))
 
 
+def test_a_model_that_is_no_longer_served_gives_way_to_one_that_is(page, parrot):
+    page.of("#model option", "it.value = 'gone'")
+    assert "no longer served" in page.send("Hello")
+    assert (page.press("#generate"), page.answers()) == ("Finished.", [parrot.reply])
+
+
 def test_a_server_that_dies_during_a_reply_says_so_and_the_text_stays(browser, tmp_path):
     folder = write_checkpoint(tmp_path, max_position_embeddings=100_000, generation_config={"eos_token_id": 299})
     with Command(folder, "-d", "none") as server:
@@ -211,6 +217,7 @@ def test_a_missing_key_and_a_wrong_one_differ(browser):
         for wrong in ("guess", "ключ"):
             assert page.send("Hello", key=wrong).startswith("The server refused that API key. Enter")
         page.send("Hello", key="key")
+        assert page.of("#key", "it.checkVisibility()") == [False]
         assert (page.answers(), page.text("#model")) == ([parrot.reply], "<i>name</i>")
 
 

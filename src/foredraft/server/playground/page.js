@@ -24,6 +24,10 @@ function report(error) {
     $("key-field").hidden = false;
     $("key").focus();
   }
+  if (error.code === "model_not_found") {
+    models.clear(); // the server was started again with others, so the next attempt lists them first
+    return say("That model is no longer served. Send again, to use one that is.", true);
+  }
   const tooLong = error.code === "context_length_exceeded" && turns.length;
   say(error.message + (tooLong ? ". Clear starts a new conversation." : ""), true);
 }
@@ -58,6 +62,8 @@ async function loadModels() {
   models = new Map(cards.map((card) => [card.id, card]));
   $("model").replaceChildren(...cards.map(({ id }) => new Option(id, id, false, id === chosen)));
   $("model").hidden = false;
+  if (document.activeElement === $("key")) $("prompt").focus();
+  $("key-field").hidden = true;
 }
 
 async function connect() {
@@ -221,4 +227,10 @@ $("clear").addEventListener("click", clear);
 $("model").addEventListener("change", introduceModel);
 $("mode").addEventListener("change", showControls);
 $("key").addEventListener("change", connect);
+$("key").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault(); // which would send the message too
+  connect();
+});
+$("prompt").select();
 connect();
