@@ -84,7 +84,7 @@ def _as_keywords(fields: dict[str, Any]) -> None:
     if alternatives or isinstance(fields.get("logprobs"), bool):
         fields["logprobs"] = alternatives if alternatives or fields["logprobs"] else None
     if isinstance(prediction := fields.get("prediction"), dict):
-        content = prediction.get("content")
+        content: Any = prediction.get("content")
         is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
         fields["prediction"] = "".join(str(part.get("text", "")) for part in content) if is_parts else content
     for name, neutral in (("echo", False), ("best_of", 1)):

@@ -42,7 +42,7 @@ def _find_header(text: str, fields: Sequence[str]) -> Header | None:
     lines = enumerate(text.split("\n", _MOST_LINES_ABOVE + 1)[: _MOST_LINES_ABOVE + 1], 1)
     for number, line in islice(lines, bool(stated), None):
         for delimiter in delimiters:
-            cells = next(_reader([line], delimiter, padded=True, strict=False), [])
+            cells: list[str] = next(_reader([line], delimiter, padded=True, strict=False), [])
             names = [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
             if any(name in fields for name in names):
                 padded = line.count(delimiter) == line.count(f"{delimiter} ") > 0
