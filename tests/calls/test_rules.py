@@ -83,6 +83,16 @@ def test_a_strict_tool_is_enforced_once_its_call_begins(kind, special):
             assert grammar.accepts(model.reply([free, call], tools)) == allowed
 
 
+@pytest.mark.parametrize("markers", ["", "<tool_call>"])
+def test_a_strict_tool_cannot_be_evaded_by_giving_its_arguments_first(markers):
+    grammar = Grammar(template("hermes").format, [STRICT], markers, required=False)
+    assert not grammar.accepts('<tool_call>[{"arguments": {"days": 8}, "name": "weather"}]')
+    assert grammar.accepts("A <tool_call> tag starts a call.")
+    for days in (7, 8):
+        reply = f'<tool_call>[{{"type": "function", "name": "weather", "arguments": {{"days": {days}}}}}]'
+        assert grammar.accepts(reply) == (days == 7)
+
+
 @pytest.mark.parametrize("kind", ["hermes", "parameters"])
 def test_one_call_unless_parallel(kind):
     model, call = template(kind), ("weather", {"days": 1})

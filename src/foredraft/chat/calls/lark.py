@@ -11,6 +11,7 @@ from foredraft.chat.markers import any_of
 from foredraft.errors import RequestError
 
 MAX_GRAMMAR_CHARS = 250_000
+_LONG_RULE = 1000
 
 ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
 WORD_REGEX = "[A-Za-z0-9_.-]{1,64}"
@@ -72,8 +73,8 @@ class Lark:
 
     def _named(self, prefix: str, body: str) -> str:
         name = self._names.setdefault((prefix, body), f"{prefix}_{len(self.rules)}")
-        # A schema counts toward the limit each time, as each time it is checked and rewritten.
-        return self.define(name, body) if name not in self.rules or body.startswith("%json") else name
+        # A long schema counts toward the limit each time, as each time it has been checked and rewritten.
+        return self.define(name, body) if name not in self.rules or len(body) > _LONG_RULE else name
 
 
 def quoted(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from foredraft.chat.calls.argument_rules import ArgumentRules
 from foredraft.chat.calls.cases import UnenforceableError
-from foredraft.chat.calls.formats import NAME, WORD, CallFormat, Envelope, Json
+from foredraft.chat.calls.formats import HERMES_OPEN, NAME, TAG, WORD, CallFormat, Envelope, Json
 from foredraft.chat.calls.free_text import free_text
 from foredraft.chat.calls.lark import SOME_TEXT, Lark, any_token, escaped, quoted
 from foredraft.chat.calls.schemas import parameters_of
@@ -79,9 +79,20 @@ class _Builder:
             if function.get("strict"):
                 head = lark.lazy(rf'/\s*"{escaped(function["name"])}"\s*,\s*"(?:{argument_keys})"\s*:/')
                 calls.append(f'{head} " "? {self._arguments(function, enforced=True)}')
-        text, name_key = lark.terminal(SOME_TEXT), lark.lazy(rf'/(?s:.*)"(?:{name_keys})"\s*:/')
-        pieces = [f"{name_key} {lark.rule(*calls)}?"]
-        if tokens := any_token(self._special.values()):
+        text, name_key = lark.terminal(SOME_TEXT), rf'"(?:{name_keys})"\s*:'
+        pieces = [f"{lark.lazy(f'/(?s:.*){name_key}/')} {lark.rule(*calls)}?"]
+        # Arguments cannot be checked before their tool is known, so after a marker they may not come first.
+        start = self._format.openings[0] + self._format.heads[0]
+        markers = dict.fromkeys([*TAG.findall(start)[-1:], HERMES_OPEN] if NAME in start else [])
+        other_keys = "|".join(map(escaped, ("type", "id", *envelope.others)))
+        name, other = lark.lazy(rf"/\s*{name_key}/"), lark.lazy(rf'/\s*"(?:{other_keys})"/')
+        first_key, brace = lark.rule(f"{name} {lark.rule(*calls)}?", other), r"\s*\[?\s*\{"
+        for marker in markers:
+            pieces.append(f"{lark.lazy(f'/(?s:.*){escaped(marker)}{brace}/')} {first_key}")
+            if marker in lark.special:
+                pieces.append(f"{text}? {lark.text(marker)} ({lark.lazy(f'/{brace}/')} {first_key})?")
+        # llguidance follows only one of two lexemes that have a token in common.
+        if tokens := any_token(token for spelling, token in self._special.items() if spelling not in markers):
             pieces.append(f"{text}? {tokens}")
         return f"{lark.rule(*pieces)}* {text}?"
 
