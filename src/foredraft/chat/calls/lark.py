@@ -11,7 +11,6 @@ from foredraft.chat.markers import any_of
 from foredraft.errors import RequestError
 
 MAX_GRAMMAR_CHARS = 250_000
-_LONG_RULE = 1000
 
 ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
 WORD_REGEX = "[A-Za-z0-9_.-]{1,64}"
@@ -39,10 +38,7 @@ class Lark:
     def define(self, name: str, body: str) -> str:
         self.rules[name] = body.strip() or '""'
         self._chars += len(name) + len(body)
-        if self._chars > MAX_GRAMMAR_CHARS:
-            raise RequestError(
-                f"the tools' schemas have over {MAX_GRAMMAR_CHARS} characters; offer fewer", option="tools"
-            )
+        check_size(self._chars)
         return name
 
     def rule(self, *alternatives: str) -> str:
@@ -73,8 +69,12 @@ class Lark:
 
     def _named(self, prefix: str, body: str) -> str:
         name = self._names.setdefault((prefix, body), f"{prefix}_{len(self.rules)}")
-        # A long schema counts toward the limit each time, as each time it has been checked and rewritten.
-        return self.define(name, body) if name not in self.rules or len(body) > _LONG_RULE else name
+        return name if name in self.rules else self.define(name, body)
+
+
+def check_size(chars: int) -> None:
+    if chars > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"the tools' schemas have over {MAX_GRAMMAR_CHARS} characters; offer fewer", option="tools")
 
 
 def quoted(text: str) -> str:

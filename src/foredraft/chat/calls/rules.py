@@ -10,7 +10,7 @@ from foredraft.chat.calls.argument_rules import ArgumentRules
 from foredraft.chat.calls.cases import UnenforceableError
 from foredraft.chat.calls.formats import HERMES_OPEN, NAME, TAG, WORD, CallFormat, Envelope, Json
 from foredraft.chat.calls.free_text import free_text
-from foredraft.chat.calls.lark import SOME_TEXT, Lark, any_token, escaped, quoted
+from foredraft.chat.calls.lark import SOME_TEXT, Lark, any_token, check_size, escaped, quoted
 from foredraft.chat.calls.schemas import parameters_of
 from foredraft.errors import RequestError
 
@@ -60,6 +60,7 @@ class _Builder:
         self._special = special
         self._parallel = parallel
         self._enforceable = enforceable
+        self._schema_chars = 0
         self.lark = Lark({text: token for text, token in special.items() if call_format.uses(text)})
 
     def calls(self, functions: Sequence[Json]) -> str:
@@ -144,6 +145,8 @@ class _Builder:
         if schema["type"] != "object":
             raise RequestError(f'the parameters of {name} must have "type": "object"', option="tools")
         try:
+            self._schema_chars += len(json.dumps(schema, default=str))
+            check_size(self._schema_chars)
             return ArgumentRules(self.lark, self._format, json.loads(self._enforceable(schema))).arguments()
         except UnenforceableError as error:
             cause = f"use {error}, which cannot be enforced in this model's format for calls"
