@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -13,6 +14,18 @@ ROOT = -1
 """The parent of a tentative token that directly follows the committed ones."""
 
 SHORTLIST_RUN = 32
+
+NO_TOKEN = -1
+"""What an accelerator draws from a row that has no token to give."""
+
+
+def drawn_token(index: int) -> int:
+    """A stand-in for a token that an accelerator has drawn and the host has yet to see. Its models can read it."""
+    return -2 - index
+
+
+def revealed(tokens: Iterable[int], drawn: Sequence[int]) -> list[int]:
+    return [drawn[-2 - token] if token < NO_TOKEN else token for token in tokens]
 
 
 class Cache(Protocol):
@@ -95,6 +108,34 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
+class PickRule:
+    """Sampling options that need nothing but a row's own logits. A `top_k` of 0 keeps all."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Accelerator(Protocol):
+    """A device that works through a queue. Its models' passes return before they have run, and so do its picks."""
+
+    def place(self, ids: Array) -> Array:
+        """A copy on the device."""
+
+    def pick(
+        self, rows: Sequence[Array], rules: Sequence[tuple[PickRule, int]], count: int, ids: Array | None = None
+    ) -> list[list[int]]:
+        """Stand-ins for each row's `count` best tokens, by its rule and its noise's key. `ids` name the columns."""
+
+    def timed(self, report: Callable[[float], None]) -> AbstractContextManager[None]:
+        """Reports the seconds that the device spends on the block's work, by the end of the next `wait`."""
+
+    def wait(self) -> list[int]:
+        """Finish the queue, and return the tokens that were drawn since the last wait."""
+
+
+@dataclass(frozen=True)
 class Growth:
     """How a backend's pass is expected to grow with its rows, until passes have shown otherwise."""
 
@@ -106,6 +147,13 @@ class Growth:
     """The share of one row's bytes that are experts'. Further rows read more of those, until all have been read."""
     chosen_share: float = 1
     """The share of the experts that each row chooses."""
+
+    @classmethod
+    def of(cls, read: Mapping[Any, float], free_rows: float = free_rows) -> Growth:
+        """From the bytes that one row reads of each of a graph's matrices."""
+        sparse = [matrix for matrix in read if matrix.experts]
+        expert_bytes = sum(read[matrix] for matrix in sparse) / sum(read.values())
+        return cls(free_rows, 0, expert_bytes, max((matrix.share for matrix in sparse), default=1))
 
     def bytes_read(self, rows: Any) -> Any:
         """By a pass of so many rows, over what one row reads, if they choose their experts independently."""

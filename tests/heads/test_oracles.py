@@ -1,6 +1,7 @@
 """Each head drafts the tokens that its own implementation does, round after round."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -34,6 +35,11 @@ def attached(target_folder, head_path, executor="kernels"):
         head = head_for(head_kind(own.config), own.config, Target(target.config), weights)
         if executor == "reference":
             grafted, step = reference.attach(head, weights, own.config)
+        elif executor == "triton":
+            from foredraft.backends.triton import TritonBackend
+
+            backend = TritonBackend()
+            grafted, step = backend.attach(backend.load(target), head, weights, own.config)
         else:
             backend = CpuBackend(threads=1)
             grafted, step = backend.attach(backend.load(target), head, weights, own.config, "original")
@@ -42,13 +48,13 @@ def attached(target_folder, head_path, executor="kernels"):
     return grafted, found.source(TargetState(grafted))
 
 
-def drafts(target, source):
+def drafts(target, source, rounds=None):
     """The text grows as if by rounds: each scores a wrong branch first, and a wrong guess after the right ones."""
     text, found = Text(TEXT[: LENGTHS[0]], target.new_cache()), []
     for start, stop in [(0, 20), (20, LENGTHS[0] - 1)]:
         target.forward([Feed(text.cache, TEXT[start:stop], want=[stop - start - 1] * bool(start))])
     source.open(text)
-    for length, following in zip(LENGTHS, [*LENGTHS[1:], len(TEXT)], strict=True):
+    for length, following in list(pairwise([*LENGTHS, len(TEXT)]))[:rounds]:
         text.tokens, branch = TEXT[:length], ()
         for _ in range(DEPTH):
             decoy = (*branch[:-1], 299) if branch else (299, 298)

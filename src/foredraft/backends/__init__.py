@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from foredraft.core import TYPICAL_GROWTH, Growth, Model
+from foredraft.core import TYPICAL_GROWTH, Accelerator, Growth, Model
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,6 @@ class Deployment:
     """The rows of a prompt to read in a pass, if it is slow with fewer."""
     cannot_speculate: str = ""
     """Why not, if so."""
+    accelerator: Accelerator | None = None
+    warm_up: Callable[[], None] = lambda: None
+    """Does whatever would make its first passes slow."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.checkpoint import Config, Weights
+from foredraft.checkpoint import Checkpoint, Config, DType, Weights
+from foredraft.checkpoint.dtypes import SUPPORTED
 from foredraft.checkpoint.experts import StackedExperts
+from foredraft.checkpoint.layout import has_mxfp4_experts
 from foredraft.errors import ModelError
 from foredraft.models.graph import Graph, Matrix, Vector
 
@@ -22,10 +24,18 @@ _PIECE_VALUES = 1 << 20
 _IN_A_LAYER = re.compile(r"(.+?\.\d+)\.(.+)")
 
 
-def row_ranges(rows: int, width: int) -> Iterator[tuple[int, int]]:
-    """Pieces that are small enough to stay in the processor's cache, and are whole panels where they can be."""
-    step = max(_PIECE_VALUES // width // 128, 1) * 128
+def row_ranges(rows: int, width: int, values: int = _PIECE_VALUES) -> Iterator[tuple[int, int]]:
+    """Pieces of about so many `values`, which by default stay in the processor's cache. Most are whole panels."""
+    step = max(values // width // 128, 1) * 128
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def declared_dtypes(checkpoint: Checkpoint) -> Callable[[Matrix], list[DType]]:
+    """Only the size matters here. A config that says nothing gets the benefit of the doubt until the files are read."""
+    declared = checkpoint.config.text("dtype", "torch_dtype", default="")
+    dtype = "f32" if declared == "float32" else declared if declared in SUPPORTED else "bf16"
+    experts = "mxfp4" if has_mxfp4_experts(checkpoint.config) else dtype
+    return lambda matrix: [experts if matrix.experts else dtype] * len(matrix.parts)
 
 
 class GraphTensors:

@@ -57,7 +57,13 @@ class _SharingBackends(Backends):
     def load(self, placement: Placement) -> Deployment:
         assert isinstance(placement.origin, Checkpoint)
         float32 = placement.device is None and self._settings.dtype == "float32"
-        kind = f"transformers, {placement.device}" if placement.device else placement.weights
+        kind = (
+            f"transformers, {placement.device}"
+            if placement.device
+            else "triton"
+            if placement.triton
+            else placement.weights
+        )
         name = f"{placement.origin.name} ({'draft, ' * placement.draft}{kind}{', float32' * float32})"
         if (key := (name, placement.copy)) not in self.loaded:
             running = super().load(placement)

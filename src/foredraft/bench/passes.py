@@ -12,6 +12,7 @@ import numpy as np
 
 from foredraft.bench.contenders import CountedModel
 from foredraft.core import Cache, Feed, Model
+from foredraft.sampling import to_host
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 CONTEXT = 128
@@ -71,7 +72,7 @@ def predicted_speedup(
 def _time_pass(model: Model, cache: Cache, rows: int) -> float:
     feed = Feed(cache, (), _some_tokens(model, rows), range(-1, rows - 1), range(rows))
     start = time.perf_counter()
-    model.forward([feed])
+    to_host(model.forward([feed])[0][0, :1])  # a device's pass may not have run until its result is read
     seconds = time.perf_counter() - start
     cache.commit(())
     return seconds

@@ -54,7 +54,7 @@ class ModelFlags:
     verifier: Annotated[str, _model("NAME", "auto, rejection, block or coupled.")] = "auto"
     weights: Annotated[str, _model("FORMAT", "original, int8 or int4.")] = "original"
     draft_weights: Annotated[str, _model("FORMAT", "auto, original, int8 or int4.")] = "auto"
-    backend: Annotated[str, _model("NAME", "auto, native or transformers.")] = "auto"
+    backend: Annotated[str, _model("NAME", "auto, native, triton or transformers.")] = "auto"
     threads: Annotated[int | None, _model("N", "CPU threads.", show_default="one per core")] = None
     revision: Annotated[str | None, _model("REF", "A branch, tag or commit of the model on the Hub.")] = None
     max_context: Annotated[int | None, _model("N", "The most tokens in a prompt and its reply together.")] = None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from foredraft.core import ROOT, Distribution, Draft
+from foredraft.core import ROOT, Distribution, Draft, revealed
 from foredraft.drafters.calibration import Calibration
 from foredraft.drafters.generation import Generation
 from foredraft.drafters.planner import RoundBudget
@@ -67,6 +67,19 @@ class DraftBuilder(ABC):
     @abstractmethod
     def draft(self) -> Draft: ...
 
+    def reveal(self, drawn: Sequence[int]) -> None:
+        """Put tokens in place of stand-ins. Nodes that turn out to be the same pool their forecasts."""
+        if not drawn:
+            return
+        nodes: dict[Branch, Node] = {}
+        for branch, node in self._nodes.items():
+            tokens = revealed((forecast.guess.token for forecast in node.forecasts), drawn)
+            forecasts = [
+                replace(each, guess=Guess(token, ())) for each, token in zip(node.forecasts, tokens, strict=True)
+            ]
+            nodes.setdefault(branch := tuple(revealed(branch, drawn)), Node(branch)).forecasts += forecasts
+        self._nodes = nodes
+
     def learn(self, tokens: Sequence[int]) -> None:
         """Calibrate the sources against the tokens that the round gave."""
         for depth, token in enumerate(tokens):
@@ -83,6 +96,8 @@ class DraftBuilder(ABC):
         return self.budget.ranker.calibration(self.generation.mode).acceptance if self.budget.ranker else 0.0
 
     def _gather_hints(self, node: Node) -> None:
+        if min(node.branch, default=0) < 0:  # nobody knows yet what the branch says
+            return
         matcher = self.generation.matcher
         forced = matcher.forced(node.branch) if matcher else None
         if forced is not None:  # no ranker is asked about a position whose hint is certain

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from foredraft.core import Array
 from foredraft.drafters.calibration import Prior
@@ -13,6 +14,7 @@ from foredraft.sampling import likeliest, perturbed, pick, probability
 
 _CLEAR_LEAD = 6.0
 _LOWEST_LOGPROB = -8.0
+_USUAL_EVIDENCE = (2.5, 0.0, -0.6), (0.0, 2.5, -2.2), (0.0, 3.5, -3.0), (0.0, 4.5, -3.6)
 
 # The weights are for: the bias; the lead over the best rival, the shortfall behind it, and the log-probability; then
 # whether the hint is the same token, the hint's chance if so, and its chance if not.
@@ -40,6 +42,11 @@ def guesses_from(logits: Array, generation: Generation, branch: Branch, count: i
     # The noise is the target's too, so the gaps between perturbed scores tell how wrong the draft can afford to be.
     tokens, noisy = perturbed(distribution, noise, depth, max(count, 2))
     return _ranked(tokens, noisy, [math.log(probability(distribution, token)) for token in tokens])[:count]
+
+
+def unseen_guesses(stand_ins: Sequence[int]) -> list[Guess]:
+    """For tokens that are still on an accelerator. Only its rank is known, so each gets that rank's usual evidence."""
+    return [Guess(token, evidence) for token, evidence in zip(stand_ins, _USUAL_EVIDENCE, strict=False)]
 
 
 def chance_of_guessing(logits: Array, generation: Generation, position: int) -> float:

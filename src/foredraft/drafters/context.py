@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from foredraft.core import ROOT, Cache, Feed
+from foredraft.core import ROOT, Cache, Feed, revealed
 from foredraft.drafters.source import Branch
 from foredraft.drafters.vocabulary import Vocabulary
 
@@ -43,6 +43,13 @@ class DraftContext:
                     break
                 path.append(row)
             self.commit(path)
+
+    def reveal(self, drawn: Sequence[int]) -> None:
+        """Learn which tokens the stand-ins among the tentative rows were, so that the right ones can be kept."""
+        tokens = revealed((token for _, token in self._rows), drawn)
+        self._rows = {
+            (parent, token): row for ((parent, _), row), token in zip(self._rows.items(), tokens, strict=True)
+        }
 
     def commit(self, path: Sequence[int]) -> None:
         self.cache.commit(path)

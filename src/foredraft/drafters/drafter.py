@@ -75,6 +75,13 @@ class Drafter:
             generation: failures.get(generation) or builder.draft() for generation, builder in self._builders.items()
         }
 
+    def reveal(self, drawn: Sequence[int]) -> None:
+        """Give the tokens that this round's stand-ins stood for."""
+        for generation, builder in self._builders.items():
+            builder.reveal(drawn)
+            if builder.budget.ranker:
+                builder.budget.ranker.reveal(generation, drawn)
+
     def study(self, generation: Generation, draft: Draft, logits: Array) -> None:
         if generation in self._builders:
             for source in self.sources:

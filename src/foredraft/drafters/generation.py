@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
-from foredraft.core import Cache
+from foredraft.core import Cache, PickRule
 from foredraft.grammar import Matcher
 from foredraft.sampling import LogitsPipeline, Noise, Verifier
 
@@ -77,3 +77,8 @@ class Generation(Protocol):
 
     def stops_after(self, branch: Sequence[int]) -> bool:
         """Whether a draft must end with `branch`: at an end token, the end of its grammar, or of the time for masks."""
+
+
+def pick_rule(generation: Generation) -> PickRule | None:
+    """How an accelerator can pick this generation's tokens, if it can. That holds for the whole generation."""
+    return generation.pipeline.rule if generation.verifier.coupled else None

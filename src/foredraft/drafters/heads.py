@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from foredraft.core import ROOT, SHORTLIST_RUN, Array, Feed, Model
 from foredraft.drafters.calibration import Prior
-from foredraft.drafters.confidence import PRIORS, chance_of_guessing, guesses_from
+from foredraft.drafters.confidence import PRIORS, chance_of_guessing
 from foredraft.drafters.generation import Generation, Mode
 from foredraft.drafters.model import SelfSource
 from foredraft.drafters.source import Branch, Guess, Price, Question
@@ -46,8 +46,7 @@ class HeadSource(SelfSource):
     """A head that takes a step for each level of the tree. If `trimmed`, it scores only a shortlist of tokens."""
 
     def __init__(self, step: Model, vocabulary: Vocabulary, target: TargetState, *, trimmed: bool) -> None:
-        super().__init__(step, target)
-        self.vocabulary = vocabulary
+        super().__init__(step, target, vocabulary)
         self.trimmed = trimmed
         self._shortlists: dict[Generation, Shortlist] = {}
         self._probed: dict[Generation, tuple[int, Array]] = {}
@@ -76,16 +75,14 @@ class HeadSource(SelfSource):
         return price and replace(price, probe=price.per_step * batch)
 
     def rank(self, questions: Sequence[Question]) -> list[list[list[Guess]]]:
-        return [
-            [
-                guesses_from(rows[branch], question.generation, branch, question.count) if branch in rows else []
-                for branch in question.branches
-            ]
-            for question, rows in zip(questions, self.logits(questions), strict=True)
-        ]
+        return self._guesses(questions, self._own_logits(questions))
 
     def logits(self, questions: Sequence[Question]) -> list[dict[Branch, Array]]:
         """Over the target's vocabulary, for those of each question's branches that the head can reach."""
+        to_target = self.vocabulary.to_target
+        return [{branch: to_target(row) for branch, row in rows.items()} for rows in self._own_logits(questions)]
+
+    def _own_logits(self, questions: Sequence[Question]) -> list[dict[Branch, Array]]:
         contexts = [self._context(question.generation) for question in questions]
         left = [
             [branch for branch in question.branches if len(branch) - len(context.first_unfed(branch)) <= _MOST_SKIPPED]
@@ -101,7 +98,7 @@ class HeadSource(SelfSource):
                 feeds.append(replace(feed, want=list(wanted), shortlist=self._shortlist(question.generation)))
                 asked.append(wanted.values())
             for rows, answered, logits in zip(found, asked, self._forward(feeds), strict=True):
-                rows.update(zip(answered, map(self.vocabulary.to_target, logits), strict=True))
+                rows.update(zip(answered, logits, strict=True))
             left = [[b for b in branches if b not in rows] for branches, rows in zip(left, found, strict=True)]
         return found
 
@@ -121,10 +118,8 @@ class HeadSource(SelfSource):
         return self._shortlists.setdefault(generation, Shortlist()).runs(generation.tokens) if self.trimmed else ()
 
     def _forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        start = self._clock()
-        logits = self.model.forward(feeds)
-        self._observe(feeds, start)
-        return logits
+        with self._timed(feeds):
+            return self.model.forward(feeds)
 
 
 class BlockHeadSource(HeadSource):
@@ -136,6 +131,7 @@ class BlockHeadSource(HeadSource):
         super().__init__(step, vocabulary, target, trimmed=trimmed)
         self._block = block
         self._filled: dict[Generation, Array] = {}
+        self._drawn: dict[Generation, list[list[Guess]]] = {}
 
     def again(self, target: TargetState) -> HeadSource:
         return BlockHeadSource(self.model, self.vocabulary, target, self._block, trimmed=self.trimmed)
@@ -143,6 +139,7 @@ class BlockHeadSource(HeadSource):
     def close(self, generation: Generation, *, keep: bool) -> None:
         super().close(generation, keep=keep)
         self._filled.pop(generation, None)
+        self._drawn.pop(generation, None)
 
     def price(self, generation: Generation, batch: int) -> Price | None:
         if super().price(generation, batch) is None:
@@ -150,16 +147,26 @@ class BlockHeadSource(HeadSource):
         (seconds,) = self._seconds([batch * (1 + len(self._block))], batch * len(generation.tokens))
         return Price(per_round=seconds / batch, probe=seconds / batch)
 
-    def logits(self, questions: Sequence[Question]) -> list[dict[Branch, Array]]:
+    def rank(self, questions: Sequence[Question]) -> list[list[list[Guess]]]:
+        """Guesses that an accelerator draws do not depend on the branch, so it draws every depth's at once."""
+        unseen = [each for each in questions if self._draws_unseen(each.generation)]
+        depths = [(0,) * depth for depth in range(len(self._block))]
+        asked = [each for each in questions if each not in unseen]
+        asked += [replace(each, branches=depths) for each in unseen if each.generation not in self._drawn]
+        answers = dict(zip((each.generation for each in asked), super().rank(asked), strict=True))
+        for each in unseen:
+            drawn = self._drawn[each.generation] = answers.get(each.generation) or self._drawn[each.generation]
+            answers[each.generation] = [drawn[len(b)] if len(b) < len(drawn) else [] for b in each.branches]
+        return [answers[each.generation] for each in questions]
+
+    def _own_logits(self, questions: Sequence[Question]) -> list[dict[Branch, Array]]:
         count, new = len(self._block), [q.generation for q in questions if q.generation not in self._filled]
         parents, want = range(ROOT, count), range(1, count + 1)
         feeds = [Feed(g.cache, (), [g.tokens[-1], *self._block], parents, want, self._shortlist(g)) for g in new]
         self._filled.update(zip(new, self._forward(feeds) if feeds else (), strict=True))
-        return [
-            {b: self.vocabulary.to_target(self._filled[q.generation][len(b)]) for b in q.branches if len(b) < count}
-            for q in questions
-        ]
+        return [{b: self._filled[q.generation][len(b)] for b in q.branches if len(b) < count} for q in questions]
 
     def end_drafting(self, generation: Generation) -> None:
         super().end_drafting(generation)
         self._filled.pop(generation, None)
+        self._drawn.pop(generation, None)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 
-from foredraft.core import TYPICAL_GROWTH, Feed, Growth, Model
+from foredraft.core import TYPICAL_GROWTH, Accelerator, Array, Feed, Growth, Model, PickRule
 from foredraft.drafters.calibration import Prior
-from foredraft.drafters.confidence import PRIORS, chance_of_guessing, guesses_from
+from foredraft.drafters.confidence import PRIORS, chance_of_guessing, guesses_from, unseen_guesses
 from foredraft.drafters.context import DraftContext
-from foredraft.drafters.generation import Generation, Mode
+from foredraft.drafters.generation import Generation, Mode, pick_rule
 from foredraft.drafters.source import Branch, DraftSource, Guess, Price, Question
-from foredraft.drafters.target import TargetState
-from foredraft.drafters.vocabulary import SameVocabulary, Vocabulary
+from foredraft.drafters.target import TargetState, timed
+from foredraft.drafters.vocabulary import ReducedVocabulary, SameVocabulary, Vocabulary
 from foredraft.engine.costs import PassCosts
 
 _CHUNK_ROWS = 128
@@ -27,14 +28,26 @@ class ModelSource(DraftSource):
     is_ranker = True
 
     def __init__(
-        self, model: Model, vocabulary: Vocabulary, target: TargetState, growth: Growth = TYPICAL_GROWTH
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        target: TargetState,
+        growth: Growth = TYPICAL_GROWTH,
+        accelerator: Accelerator | None = None,
     ) -> None:
+        """If the model runs on the target's `accelerator`, its steps feed each other there."""
         super().__init__()
         self.model = model
         self.vocabulary = vocabulary
         self._target_costs = target.costs
         self._prefixes = target.prefixes
         self._clock = target.clock
+        self._accelerator = accelerator
+        self._picks_there = accelerator is target.accelerator and isinstance(vocabulary, SameVocabulary)
+        self._ids = (
+            accelerator.place(vocabulary.ids) if accelerator and isinstance(vocabulary, ReducedVocabulary) else None
+        )
+        self._width = min(model.vocab_size, target.model.vocab_size)
         self._bytes_share = model.weight_bytes / target.model.weight_bytes
         self._parameter_share = model.parameters / target.model.parameters
         self.reads_prompts = self._parameter_share < _SMALL_SHARE
@@ -81,16 +94,12 @@ class ModelSource(DraftSource):
             self._catch_up(context, behind=_CHUNK_ROWS)
             asked.append(self._fitting(context, question.branches))
             feeds.append(context.feed_for(asked[-1]))
-        start = self._clock()
-        answers = []
-        for question, branches, logits in zip(questions, asked, self.model.forward(feeds), strict=True):
-            found = {
-                branch: guesses_from(self.vocabulary.to_target(row), question.generation, branch, question.count)
-                for branch, row in zip(branches, logits, strict=True)
-            }
-            answers.append([found.get(branch, []) for branch in question.branches])
-        self._observe(feeds, start)
-        return answers
+        with self._timed(feeds):
+            passed = zip(asked, self.model.forward(feeds), strict=True)
+            return self._guesses(questions, [dict(zip(branches, rows, strict=True)) for branches, rows in passed])
+
+    def reveal(self, generation: Generation, drawn: Sequence[int]) -> None:
+        self._contexts[generation].reveal(drawn)
 
     def probe(self, generation: Generation) -> None:
         """Estimate acceptance on the last few tokens, from a short excerpt so that there is no catching up to do."""
@@ -102,10 +111,9 @@ class ModelSource(DraftSource):
             branches = self._fitting(context, [tuple(generation.tokens[first : first + n]) for n in range(count)])
             if not branches:
                 return
-            feeds, start = [context.feed_for(branches)], self._clock()
-            rows = map(self.vocabulary.to_target, self.model.forward(feeds)[0])
-            right = sum(chance_of_guessing(row, generation, position) for position, row in enumerate(rows, first))
-            self._observe(feeds, start)
+            with self._timed(feeds := [context.feed_for(branches)]):
+                rows = map(self.vocabulary.to_target, self.model.forward(feeds)[0])
+                right = sum(chance_of_guessing(row, generation, position) for position, row in enumerate(rows, first))
         self.calibration(generation.mode).reconsider(right / len(branches))
 
     def _seconds(self, rows: list[int], cached: int) -> list[float]:
@@ -131,13 +139,43 @@ class ModelSource(DraftSource):
 
     def _catch_up(self, context: DraftContext, behind: int) -> None:
         while context.lag > behind:
-            feeds, start = [context.catch_up_feed(min(context.lag - behind, _CHUNK_ROWS))], self._clock()
-            self.model.forward(feeds)
-            self._observe(feeds, start)
+            with self._timed(feeds := [context.catch_up_feed(min(context.lag - behind, _CHUNK_ROWS))]):
+                self.model.forward(feeds)
 
-    def _observe(self, feeds: Sequence[Feed], start: float) -> None:
-        if rows := sum(feed.rows for feed in feeds):
-            self._costs.observe(rows, sum(feed.cache.length for feed in feeds), self._clock() - start)
+    def _timed(self, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
+        rows, cached = sum(feed.rows for feed in feeds), sum(feed.cache.length + len(feed.known) for feed in feeds)
+        return (
+            timed(self._clock, self._accelerator, partial(self._costs.observe, rows, cached)) if rows else nullcontext()
+        )
+
+    def _draws_unseen(self, generation: Generation) -> PickRule | None:
+        """The rule by which the accelerator draws this generation's guesses, if it does."""
+        return pick_rule(generation) if self._accelerator and self._picks_there else None
+
+    def _guesses(
+        self, questions: Sequence[Question], logits: Sequence[Mapping[Branch, Array]]
+    ) -> list[list[list[Guess]]]:
+        """The answers, from the model's own rows for those of each question's branches that it could reach."""
+        found: dict[tuple[int, Branch], list[Guess]] = {}
+        unseen, rows, rules = [], [], []
+        for index, (question, own) in enumerate(zip(questions, logits, strict=True)):
+            generation, rule = question.generation, self._draws_unseen(question.generation)
+            for branch, row in own.items():
+                if rule:
+                    unseen.append((index, branch))
+                    rows.append(row[: self._width])
+                    rules.append((rule, generation.noise.at(len(generation.tokens)).coupling_key(len(branch))))
+                else:
+                    found[index, branch] = guesses_from(
+                        self.vocabulary.to_target(row), generation, branch, question.count
+                    )
+        if self._accelerator and unseen:
+            stand_ins = self._accelerator.pick(rows, rules, max(question.count for question in questions), self._ids)
+            found.update(zip(unseen, map(unseen_guesses, stand_ins), strict=True))
+        return [
+            [found.get((index, branch), [])[: each.count] for branch in each.branches]
+            for index, each in enumerate(questions)
+        ]
 
 
 class SelfSource(ModelSource):
@@ -146,8 +184,8 @@ class SelfSource(ModelSource):
     The rows that it adds there stay tentative, and are dropped before the target's pass.
     """
 
-    def __init__(self, copy: Model, target: TargetState) -> None:
-        super().__init__(copy, SameVocabulary(copy.vocab_size), target)
+    def __init__(self, model: Model, target: TargetState, vocabulary: Vocabulary | None = None) -> None:
+        super().__init__(model, vocabulary or SameVocabulary(model.vocab_size), target, accelerator=target.accelerator)
 
     def prior(self, mode: Mode) -> Prior:
         bias, *weights = PRIORS[mode].weights

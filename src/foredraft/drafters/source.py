@@ -20,6 +20,7 @@ class Guess:
     """A token that a source expects next."""
 
     token: int
+    """Negative if it is a stand-in: see `drawn_token`."""
     evidence: tuple[float, ...]
     """Features of the source's confidence, which its calibration turns into a chance of acceptance."""
     proposal: Distribution | None = None
@@ -106,6 +107,9 @@ class DraftSource(ABC):
 
     def end_drafting(self, generation: Generation) -> None:
         """Tells the round's ranker that the draft is complete, and that the target's pass comes next."""
+
+    def reveal(self, generation: Generation, drawn: Sequence[int]) -> None:
+        """Tells the round's ranker which tokens an accelerator drew for the stand-ins that it guessed."""
 
     def study(self, generation: Generation, draft: Draft, logits: Array) -> None:
         """Shows any source the target's logits before they are verified: a row for ROOT, then one for each node."""

@@ -54,6 +54,11 @@ class TreeBuilder(DraftBuilder):
     def hear(self, branch: Branch, guesses: Sequence[Guess]) -> None:
         node = self._nodes[branch]
         self._asked.add(node)
+        if guesses and guesses[0].token < 0:
+            # A stand-in may be the hint's own token. So the hint keeps its chance, and they share what it leaves.
+            for forecast in self._weigh(node, guesses):
+                self._add(node, forecast).chance *= 1 - node.hint.chance if node.hint else 1
+            return
         unclaimed = 1.0
         for forecast in sorted(self._weigh(node, guesses), key=lambda forecast: -forecast.chance):
             child = self._nodes.get((*branch, forecast.guess.token)) or self._add(node, forecast)

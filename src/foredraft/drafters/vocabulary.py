@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from foredraft.core import Array
+from foredraft.sampling import to_host
 from foredraft.text import Tokenizer
 
 _STAND_IN = 0
@@ -44,11 +45,11 @@ class ReducedVocabulary(SameVocabulary):
 
     def __init__(self, ids: Array, target_size: int) -> None:
         super().__init__(target_size)
-        self._ids = ids
+        self.ids = ids
 
     def to_target(self, logits: Array) -> Array:
         scores = np.full(self._draft_size, -np.inf, np.float32)
-        scores[self._ids] = logits
+        scores[self.ids] = to_host(logits)
         return scores
 
 
@@ -76,6 +77,7 @@ class TranslatedVocabulary:
         return [piece for token in tokens for piece in self._spell(token)]
 
     def to_target(self, logits: Array) -> Array:
+        logits = to_host(logits)
         with np.errstate(all="ignore"):  # the pipeline deals with zeros and NaN
             weights = np.bincount(self._bins, np.exp(logits - logits.max()), self._target_size + 1)
             return np.log(weights[:-1].astype(np.float32))

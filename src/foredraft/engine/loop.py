@@ -6,9 +6,12 @@ There is only one: plain decoding is an empty draft, prefill is a longer run of 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from foredraft.core import Draft, Feed
 from foredraft.drafters import Drafter, Generation, TargetState
+from foredraft.drafters.target import timed
+from foredraft.engine.picks import picks_of, without_twins
 from foredraft.engine.request import Request, within_mask_allowance
 from foredraft.engine.scheduler import Scheduler
 from foredraft.errors import GenerationError
@@ -25,6 +28,7 @@ class Engine:
         """How many the target has finished."""
         self._costs = target.costs
         self._clock = target.clock
+        self._accelerator = target.accelerator
 
     def step(self) -> None:
         """Schedule, propose, run the target once, verify, commit and emit."""
@@ -67,9 +71,14 @@ class Engine:
         if not work:
             return
 
-        pass_start = self._clock()
-        all_logits = self.target.forward([feed for _, _, feed in work])
-        self._costs.observe(sum(feed.rows for _, _, feed in work), context, self._clock() - pass_start)
+        feeds, picks = [feed for _, _, feed in work], {}
+        with timed(self._clock, self._accelerator, partial(self._costs.observe, sum(f.rows for f in feeds), context)):
+            all_logits = self.target.forward(feeds)
+        if self._accelerator:
+            drafts = [
+                (r, draft, logits) for (r, draft, _), logits in zip(work, all_logits, strict=True) if draft is not None
+            ]
+            picks = picks_of(self._accelerator, self.drafter, drafts)
         self.passes += 1
 
         new_tokens: dict[Generation, Sequence[int]] = {}
@@ -80,7 +89,8 @@ class Engine:
                 if draft is not None:
                     scored = logits[-1 - len(draft) :]
                     self.drafter.study(request, draft, scored)
-                    delta = request.advance(draft, scored, self.drafter.predicted(request))
+                    verified = without_twins(draft, picks[request]) if request in picks else draft
+                    delta = request.advance(verified, scored, self.drafter.predicted(request), picks.get(request))
                     new_tokens[request] = delta.token_ids
                     request.emit(delta, start, self._clock())
             if request.spoilt:

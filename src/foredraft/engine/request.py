@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from foredraft.core import ROOT, Array, Cache, Distribution, Draft
+from foredraft.core import NO_TOKEN, ROOT, Array, Cache, Distribution, Draft
 from foredraft.drafters.generation import Mode
 from foredraft.drafters.source import Branch
 from foredraft.engine.options import RequestOptions
@@ -168,12 +168,16 @@ class Request:
         if not self.generated:
             self.outbox.append(PrefillProgress(self.cache.length, self.prompt_length))
 
-    def advance(self, draft: Draft, logits: Array, predicted: Collection[Branch]) -> Delta:
+    def advance(
+        self, draft: Draft, logits: Array, predicted: Collection[Branch], picks: Sequence[int] | None = None
+    ) -> Delta:
         """Verify a draft, cut at the first stop, and commit. `logits` has a row for ROOT, then one for each node.
 
         A row that gives no distribution may lie past a stop string, or after a guess that is then rejected. So the
         verifier sees it as certain of a token that does not exist. If that token is drawn, the round ends before it,
         and the request fails in the next, just where plain decoding would.
+
+        An accelerator's `picks` have an entry for each row, which is the token that the verifier would draw from it.
         """
         distributions: dict[int, Distribution] = {}
         impossible = self._vocab_size
@@ -182,6 +186,8 @@ class Request:
             branch = draft.branch(node)
             if len(branch) == self.remaining or self.stops_after(branch):
                 return None
+            if picks and picks[node - ROOT] != NO_TOKEN:
+                return point_mass(picks[node - ROOT])
             try:
                 distributions[node] = self._distribution(logits[node - ROOT], branch)
             except GenerationError:

@@ -76,11 +76,14 @@ def load_target(model: ModelChoice, settings: Settings, backends: Backends) -> D
 def start(loader: DraftLoader, *, sampling_defaults: bool = True) -> Session:
     """Load the drafts, and make the session. `sampling_defaults` says whether the checkpoint's own apply."""
     loader = loader.with_head()
-    loader = replace(loader, target=replace(loader.target, costs=PassCosts(loader.running.growth)))
+    running = loader.running
+    running.warm_up()
+    target = replace(loader.target, costs=PassCosts(running.growth), accelerator=running.accelerator)
+    loader = replace(loader, target=target)
     generation, tokenizer = loader.placement.origin.generation, loader.tokenizer
     eos_ids = end_tokens(loader.placement.origin, tokenizer)
     defaults = generation.sampling_defaults if sampling_defaults else {}
-    return assemble(loader.target, loader.sources(), tokenizer, loader.settings, eos_ids, defaults, loader.running)
+    return assemble(target, loader.sources(), tokenizer, loader.settings, eos_ids, defaults, running)
 
 
 def assemble(

@@ -13,7 +13,6 @@ from typing import TypeVar
 from foredraft.backends import Deployment
 from foredraft.checkpoint import Checkpoint, open_checkpoint
 from foredraft.checkpoint.heads import MTP
-from foredraft.core import Array
 from foredraft.drafters import (
     DraftSource,
     LookupSource,
@@ -35,7 +34,6 @@ from foredraft.loading.opened import OpenedModel, UsersModel, read_tokenizer
 from foredraft.loading.placement import Backends, Placement
 from foredraft.loading.settings import LoadedModel, Settings
 from foredraft.models.heads import has_mtp
-from foredraft.sampling import to_host
 from foredraft.text import Tokenizer
 
 log = logging.getLogger("foredraft")
@@ -91,11 +89,6 @@ def _first_that_loads(kind: str, names: Iterable[str], load: Callable[[str], tup
             log.info("Drafting with %s and lookup.", _DESCRIPTIONS.get(found, found))
             return loaded
     return None
-
-
-class _TranslatedOnHost(TranslatedVocabulary):
-    def to_target(self, logits: Array) -> Array:
-        return super().to_target(to_host(logits))
 
 
 @dataclass(frozen=True)
@@ -176,7 +169,9 @@ class DraftLoader:
         return self._model(self._place(name)), name
 
     def _falls_back_on_recycling(self) -> bool:
-        on_host = self.running.device == "cpu"  # elsewhere it would wait for the device at every row
+        on_host = (
+            self.running.device == "cpu" and not self.running.accelerator
+        )  # elsewhere it would wait for the device at every row
         log.info("Drafting with lookup and recycled tokens." if on_host else "Drafting with lookup alone.")
         return on_host
 
@@ -192,14 +187,17 @@ class DraftLoader:
         if tokenizer is None:
             tokenizer = read_tokenizer(origin) if isinstance(origin, Checkpoint) else self._borrowed_tokenizer(origin)
         running = self.backends.load(placement)
+        running.warm_up()
         model = running.model
         if running.backend != self.running.backend:
             log.info("The draft runs on the %s backend (%s).", running.backend, running.label)
         if tokenizer.shares_ids_with(self.tokenizer):
-            return ModelSource(model, SameVocabulary(model.vocab_size), self.target, running.growth)
+            return ModelSource(
+                model, SameVocabulary(model.vocab_size), self.target, running.growth, running.accelerator
+            )
         log.info("%s has another tokenizer, so its guesses are translated.", origin.name)
-        vocabulary = _TranslatedOnHost(self.tokenizer, self.target.model.vocab_size, tokenizer, model.vocab_size)
-        return ModelSource(model, vocabulary, self.target, running.growth)
+        vocabulary = TranslatedVocabulary(self.tokenizer, self.target.model.vocab_size, tokenizer, model.vocab_size)
+        return ModelSource(model, vocabulary, self.target, running.growth, running.accelerator)
 
     def _borrowed_tokenizer(self, draft: UsersModel) -> Tokenizer:
         """A loaded draft brings no tokenizer, so it must be made for the target's."""

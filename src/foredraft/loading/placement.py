@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from foredraft import machine
 from foredraft.backends import Deployment
 from foredraft.backends.cpu import CpuBackend, CpuModel
+from foredraft.backends.graph_model import GraphModel
 from foredraft.checkpoint import Checkpoint
 from foredraft.checkpoint.heads import JoinedWeights, head_kind
 from foredraft.errors import ModelError, RequestError, how_to_install
@@ -22,6 +24,7 @@ from foredraft.models.heads import Target, head_for
 
 if TYPE_CHECKING:
     from foredraft.backends.transformers import TransformersBackend
+    from foredraft.backends.triton import TritonBackend, TritonModel
 
 log = logging.getLogger("foredraft")
 
@@ -36,13 +39,14 @@ class Placement:
     origin: OpenedModel
     max_context: int
     device: str | None = None
-    """None is the native backend."""
+    """Of the transformers backend. None is one of our own executors: the native one, unless `triton`."""
     weights: str = "original"
     draft: bool = False
     copy: bool = False
     """Whether this draft is the native target again, sharing its caches and tables."""
     head: str = ""
     """The kind of head that this draft is, if it is one."""
+    triton: bool = False
 
 
 class Backends:
@@ -51,10 +55,19 @@ class Backends:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._native_target: CpuModel | None = None
+        self._triton_target: TritonModel | None = None
 
     @cached_property
     def native(self) -> CpuBackend:
         return CpuBackend(self._settings.threads)
+
+    @cached_property
+    def triton(self) -> TritonBackend:
+        try:
+            from foredraft.backends.triton import TritonBackend
+        except (ImportError, OSError) as error:
+            raise ModelError(f"the triton backend cannot start ({error!s:.100}); {how_to_install('gpu')}") from error
+        return TritonBackend(self._settings.device or "auto", self._settings.dtype or "auto")
 
     @cached_property
     def transformers(self) -> TransformersBackend:
@@ -80,6 +93,10 @@ class Backends:
             raise ModelError(
                 f"{origin.name} is a draft head ({kind}); give it as the draft of the model that it is for"
             )
+        if settings.backend == "triton":
+            self.triton  # noqa: B018 (starting it checks the device)
+            instead = _USE_SAFETENSORS if origin.gguf_file else "drop backend 'triton'"
+            return replace(self._natively(origin, "original", instead=instead), triton=True)
         if origin.gguf_file:
             _check_gguf_target(settings, origin)
             return self._natively(origin, _kept_weights(origin, "weights", settings.weights), instead=_USE_SAFETENSORS)
@@ -103,6 +120,9 @@ class Backends:
         if kind := head_kind(origin.config):
             return self.place_head(kind, origin, target)
         weights, device = settings.draft_weights, target.device or "cpu"
+        if target.triton and weights in ("auto", "original") and not settings.compile_draft:
+            with suppress(Unsupported):
+                return Placement(origin, graph_for(origin.config).max_context, draft=True, triton=True)
         if origin.gguf_file:
             if settings.compile_draft:
                 raise ModelError(f"{origin.name} is GGUF, which transformers does not run; drop compile_draft")
@@ -122,10 +142,17 @@ class Backends:
         """A head follows its target: four bits beside a quantised one, and otherwise eight."""
         if target.device is not None or not isinstance(target.origin, Checkpoint):
             raise ModelError(
-                f"{origin.name} is a head, which needs its target on the native backend; use another draft"
+                f"{origin.name} is a head, which needs its target on the native backend or on triton; use another draft"
             )
         head = head_for(kind, origin.config, Target(target.origin.config))
         weights = self._settings.draft_weights
+        if target.triton:
+            if weights not in ("auto", "original"):
+                raise RequestError(
+                    "the triton backend runs a head in the type that it is stored in; drop draft_weights"
+                )
+            self.triton.check_head_fits(head, origin.name)
+            return Placement(origin, target.max_context, draft=True, head=kind, triton=True)
         if weights == "auto":
             weights = "int4" if target.origin.quantised or target.weights == "int4" else "int8"
         self.native.check_head_fits(head, weights, origin.name)
@@ -134,13 +161,21 @@ class Backends:
     def attach(self, placement: Placement, target: Placement, running: Deployment) -> AttachedHead:
         """Load a head. The target that is `running` stays as it is, and lends its matrices."""
         origin, base = placement.origin, target.origin
-        assert isinstance(origin, Checkpoint) and isinstance(base, Checkpoint) and self._native_target
+        assert isinstance(origin, Checkpoint) and isinstance(base, Checkpoint)
         with origin.weights() as own, base.weights() as targets:
             weights = JoinedWeights(targets, own)
             head = head_for(placement.head, origin.config, Target(base.config), set(weights.names))
             vocabulary = vocabulary_of(head, weights, origin.name)
-            grafted, step = self.native.attach(self._native_target, head, weights, origin.config, placement.weights)
-        grafted.pool.fit_snapshots(self._settings.cache_budget(machine.available_memory()))
+            grafted: GraphModel[Any]
+            step: GraphModel[Any]
+            if self._triton_target:
+                grafted, step = self.triton.attach(self._triton_target, head, weights, origin.config)
+                self.triton.deploy(step, origin.name, draft=True).warm_up()
+                running = self.triton.deploy(grafted, base.name)
+            else:
+                assert self._native_target
+                grafted, step = self.native.attach(self._native_target, head, weights, origin.config, placement.weights)
+        grafted.pool.fit_snapshots(self._settings.cache_budget(running.free_memory()))
         return AttachedHead(replace(running, model=grafted), step, head, vocabulary)
 
     def load(self, placement: Placement) -> Deployment:
@@ -148,6 +183,11 @@ class Backends:
         compiled = placement.draft and settings.compile_draft
         if isinstance(origin, UsersModel):
             return self.transformers.load(origin.network, str(placement.device), compiled=compiled)
+        if placement.triton:
+            on_gpu = self.triton.load(origin)
+            self._triton_target = self._triton_target if placement.draft else on_gpu
+            on_gpu.pool.fit_snapshots(settings.cache_budget(self.triton.device.free_memory()))
+            return self.triton.deploy(on_gpu, origin.name, draft=placement.draft)
         if placement.device is None:
             float32, runtime = settings.dtype == "float32", self.native.runtime
             copy_of = self._native_target if placement.copy else None
@@ -208,7 +248,7 @@ def has_transformers() -> bool:
 
 def _check_gguf_target(settings: Settings, checkpoint: Checkpoint) -> None:
     if asked := settings.needs_transformers:
-        cause = f"{checkpoint.name} is GGUF, which runs only on the native backend"
+        cause = f"{checkpoint.name} is GGUF, which runs only on the native backend, or on a GPU with backend 'triton'"
         raise RequestError(f"{cause}; drop {asked}, or {_USE_SAFETENSORS}")
 
 
@@ -223,15 +263,15 @@ def _kept_weights(checkpoint: Checkpoint, argument: str, weights: str) -> str:
 
 
 def _check_users_model(settings: Settings, model: UsersModel) -> None:
-    if settings.needs_native:
-        raise RequestError(f"a loaded model runs on the transformers backend; drop {settings.needs_native}")
+    if asked := settings.needs_native or ("backend 'triton'" if settings.backend == "triton" else ""):
+        raise RequestError(f"a loaded model runs on the transformers backend; drop {asked}")
     if settings.shards > 1 or settings.revision is not None:
         raise RequestError("tensor_parallel and revision apply to loading; give the model's Hub id or folder instead")
     network = model.network
     own = {"device": (str(network.device), network.device.type), "dtype": (str(network.dtype).removeprefix("torch."),)}
     for name, values in own.items():
-        if (asked := getattr(settings, name)) not in (None, "auto", *values):
-            raise RequestError(f"{name} is {asked!r}, but the model's is {values[0]}; convert it first, or drop {name}")
+        if (given := getattr(settings, name)) not in (None, "auto", *values):
+            raise RequestError(f"{name} is {given!r}, but the model's is {values[0]}; convert it first, or drop {name}")
 
 
 def _check_job(settings: Settings) -> None:

@@ -65,7 +65,7 @@ class Settings:
         _check_choice("verifier", self.verifier, ["auto", *VERIFIERS])
         _check_choice("weights", self.weights, WEIGHT_FORMATS)
         _check_choice("draft_weights", self.draft_weights, ["auto", *WEIGHT_FORMATS])
-        _check_choice("backend", self.backend, ["auto", "native", "transformers"])
+        _check_choice("backend", self.backend, ["auto", "native", "triton", "transformers"])
         if self.device is not None and not (isinstance(self.device, str) and _DEVICE.fullmatch(self.device)):
             raise _invalid("device", self.device, "one of auto, cpu, cuda, cuda:N, mps")
         _check_choice("dtype", "auto" if self.dtype is None else self.dtype, ["auto", "float32", *_HALF_DTYPES])
@@ -91,6 +91,9 @@ class Settings:
                 )
         if "none" in self.drafts and len(self.drafts) > 1:
             raise RequestError("draft lists none beside other drafts; give one or the other")
+        if self.backend == "triton" and (asked := self.needs_native or self.needs_transformers):
+            quantising = "; for fewer bits there, give a GGUF file" * (self.weights != "original")
+            raise RequestError(f"{asked} does not go with backend 'triton'; drop one of them{quantising}")
         if self.needs_native and self.needs_transformers:
             raise RequestError(
                 f"{self.needs_native} needs the native backend and {self.needs_transformers} needs transformers; "
@@ -110,7 +113,10 @@ class Settings:
     def needs_native(self) -> str:
         """The arguments, if any, that only the native backend can apply to the target."""
         asked = {"backend 'native'": self.backend == "native", f"weights {self.weights!r}": self.weights != "original"}
-        asked |= {f"draft {name!r}": name in self.drafts for name in ("self", "mtp")}
+        asked |= {
+            "draft 'self'": "self" in self.drafts,
+            "draft 'mtp'": "mtp" in self.drafts and self.backend != "triton",
+        }
         return " with ".join(name for name, given in asked.items() if given)
 
     @property
@@ -118,8 +124,8 @@ class Settings:
         """The arguments, if any, that only the transformers backend can apply to the target."""
         asked = {
             "backend 'transformers'": self.backend == "transformers",
-            f"device {self.device!r}": self.device not in (None, "auto", "cpu"),
-            f"dtype {self.dtype!r}": self.dtype in _HALF_DTYPES,
+            f"device {self.device!r}": self.device not in (None, "auto", "cpu") and self.backend != "triton",
+            f"dtype {self.dtype!r}": self.dtype in _HALF_DTYPES and self.backend != "triton",
             "tensor_parallel": self.shards > 1,
         }
         return " with ".join(name for name, given in asked.items() if given)

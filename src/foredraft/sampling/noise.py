@@ -13,12 +13,12 @@ from foredraft.sampling import arrays
 from foredraft.sampling.distributions import entry
 
 # SplitMix64's constants, as signed integers: torch has no arithmetic on unsigned ones.
-_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
-_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
-_SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
 # With 52 bits, (n + 0.5) / 2**52 is exact in float64 and strictly inside (0, 1).
-_UNIFORM_BITS = 52
+UNIFORM_BITS = 52
 
 
 class Purpose(IntEnum):
@@ -65,17 +65,20 @@ class RoundNoise:
 
     def uniforms(self, depth: int, ids: Array) -> Array:
         """The uniform draws behind `gumbel`: for token n, output n of a SplitMix64 generator that starts at the key."""
-        bits = ids * _INCREMENT
-        bits += self._key(Purpose.COUPLING, self.position + depth, 0)
+        bits = ids * INCREMENT
+        bits += self.coupling_key(depth)
         bits ^= _shifted_right(bits, 30)
-        bits *= _FIRST_MULTIPLIER
+        bits *= FIRST_MULTIPLIER
         bits ^= _shifted_right(bits, 27)
-        bits *= _SECOND_MULTIPLIER
+        bits *= SECOND_MULTIPLIER
         bits ^= _shifted_right(bits, 31)
-        uniforms = arrays.to_float64(_shifted_right(bits, 64 - _UNIFORM_BITS))
+        uniforms = arrays.to_float64(_shifted_right(bits, 64 - UNIFORM_BITS))
         uniforms += 0.5
-        uniforms *= 2.0**-_UNIFORM_BITS
+        uniforms *= 2.0**-UNIFORM_BITS
         return uniforms
+
+    def coupling_key(self, depth: int) -> int:
+        return self._key(Purpose.COUPLING, self.position + depth, 0)
 
     def chance(self, probability: float, depth: int) -> bool:
         """True with this probability: never at 0, and always at 1 or more."""
@@ -87,7 +90,7 @@ class RoundNoise:
         return entry(distribution, arrays.count_below(running, self._uniform(purpose, depth) * running[-1]))[0]
 
     def _uniform(self, purpose: Purpose, depth: int) -> float:
-        return (self._key(purpose, self.position, depth) % (1 << _UNIFORM_BITS) + 0.5) * 2.0**-_UNIFORM_BITS
+        return (self._key(purpose, self.position, depth) % (1 << UNIFORM_BITS) + 0.5) * 2.0**-UNIFORM_BITS
 
     def _key(self, purpose: Purpose, position: int, depth: int) -> int:
         message = struct.pack("<5Q", self.seed % 2**64, self.choice, purpose, position, depth)

@@ -9,12 +9,15 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.core import Array, Distribution
+from foredraft.core import Array, Distribution, PickRule
 from foredraft.sampling import arrays, selection
 from foredraft.sampling.distributions import normalised, point_mass
 from foredraft.sampling.params import SamplingParams
 from foredraft.sampling.penalties import Penalties
 from foredraft.sampling.shortlist import LONGEST, Shortlist, shortlist
+
+_RULE_TEMPERATURES = 1e-6, 1e6
+"""Beyond these, float32 is not enough."""
 
 
 class Constraint(Protocol):
@@ -51,6 +54,13 @@ class LogitsPipeline:
         self._banned_ids = arrays.integers(params.logit_bias.keys() - finite_bias.keys())
         penalised = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         self._penalties = Penalties(params, prompt_ids, vocab_size) if penalised else None
+        self.rule: PickRule | None = None
+        """The whole pipeline, if it is simple enough for an accelerator to pick by."""
+        lowest, highest = _RULE_TEMPERATURES
+        is_simple = not (params.logit_bias or penalised or params.min_tokens or constraint)
+        if is_simple and (params.temperature == 0 or lowest <= params.temperature <= highest):
+            top_k = params.top_k if params.top_k < vocab_size else 0
+            self.rule = PickRule(params.temperature, top_k, params.top_p, params.min_p)
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Record emitted tokens."""

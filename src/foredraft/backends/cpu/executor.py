@@ -29,11 +29,7 @@ class CpuExecutor:
             self._program.set_coarse_head(coarse := packer.rounded(graph.head, COARSE_HEAD))
             read[graph.head] = coarse.bytes
         self.weight_bytes = round(sum(read.values()))
-        sparse = [matrix for matrix in read if matrix.experts]
-        self.growth = Growth(
-            expert_bytes=sum(read[matrix] for matrix in sparse) / self.weight_bytes,
-            chosen_share=max((matrix.share for matrix in sparse), default=1),
-        )
+        self.growth = Growth.of(read)
 
     def run(self, batch: Batch) -> Array:
         logits = np.empty((len(batch.want), self._vocab_size), np.float32)

@@ -12,10 +12,8 @@ from foredraft.backends.cpu.executor import CpuExecutor
 from foredraft.backends.cpu.formats import WEIGHT_FORMATS, FormatChoice
 from foredraft.backends.cpu.packing import Packer
 from foredraft.backends.graph_model import GraphModel
-from foredraft.backends.tensors import GraphTensors
+from foredraft.backends.tensors import GraphTensors, declared_dtypes
 from foredraft.checkpoint import Checkpoint, Config, DType, Weights
-from foredraft.checkpoint.dtypes import SUPPORTED
-from foredraft.checkpoint.layout import has_mxfp4_experts
 from foredraft.errors import ModelError, RequestError
 from foredraft.models import Graph, graph_for
 from foredraft.models.graph import Matrix
@@ -41,7 +39,7 @@ class CpuBackend:
     def memory_needed(self, checkpoint: Checkpoint, weight_format: str, *, copy: bool = False) -> int:
         """About the size of the loaded weights, judged from the config alone. See `load` for a `copy`."""
         return FormatChoice(graph_for(checkpoint.config), weight_format).packed_bytes(
-            _declared_dtypes(checkpoint), copy=copy
+            declared_dtypes(checkpoint), copy=copy
         )
 
     def load(
@@ -59,7 +57,7 @@ class CpuBackend:
         the same checkpoint reads that model's caches, and borrows its embeddings and output matrix.
         """
         graph, copy = graph_for(checkpoint.config), copy_of is not None
-        _check_memory(checkpoint, graph, weight_format, _declared_dtypes(checkpoint), copy)
+        _check_memory(checkpoint, graph, weight_format, declared_dtypes(checkpoint), copy)
         with checkpoint.weights() as weights:
             tensors = GraphTensors(graph, weights, checkpoint.config, copy=copy)
             tables = {m: pieces for m, pieces in copy_of.executor.packed.items() if m.is_table} if copy_of else {}
@@ -97,14 +95,6 @@ class CpuBackend:
         except MemoryError:
             raise ModelError(f"{config.source}: ran out of memory; free some, or use another draft") from None
         return grafted, GraphModel(head.step, step, grafted.pool)
-
-
-def _declared_dtypes(checkpoint: Checkpoint) -> Callable[[Matrix], list[DType]]:
-    """Only the size matters here. A config that says nothing gets the benefit of the doubt until the files are read."""
-    declared = checkpoint.config.text("dtype", "torch_dtype", default="")
-    dtype = "f32" if declared == "float32" else declared if declared in SUPPORTED else "bf16"
-    experts = "mxfp4" if has_mxfp4_experts(checkpoint.config) else dtype
-    return lambda matrix: [experts if matrix.experts else dtype] * len(matrix.parts)
 
 
 def _check_memory(

@@ -10,6 +10,7 @@ import torch
 
 from foredraft import machine
 from foredraft.backends import Deployment
+from foredraft.backends.cuda import free_gpu_memory
 from foredraft.backends.transformers import library, mirror
 from foredraft.backends.transformers.compiled import CompiledModel
 from foredraft.backends.transformers.library import Network
@@ -173,10 +174,4 @@ def _running(
 
 
 def _free_memory(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return machine.available_memory()
-    try:
-        free = torch.cuda.mem_get_info(device)[0]
-    except RuntimeError:  # even asking takes memory, and another process may hold all of it, or the device itself
-        return 0
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free_gpu_memory(device) if device.type == "cuda" else machine.available_memory()
