@@ -10,6 +10,9 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 Origin: TypeAlias = Literal["accepted", "corrected", "bonus"]
 """A drafted token that was kept, the target's replacement for a wrong one, or the target's token past a draft's end."""
 
+CallEnding: TypeAlias = Literal["whole", "cut", "broken"]
+"""A call is cut when the reply runs out of tokens. A broken one went wrong, and its text follows as an `Answer`."""
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -79,10 +82,12 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """A piece of a call's arguments. The pieces join to a JSON object, unless the reply was cut off."""
+    """A piece of a call's arguments. The pieces of a call that ends whole join to a JSON object."""
 
     index: int
     text: str
+    ending: CallEnding | None = None
+    """Set on the last piece."""
 
 
 Part: TypeAlias = Thought | Answer | Markup | CallStart | CallArguments

@@ -51,9 +51,9 @@ class Template:
         return _THOUGHT.sub("", reply, count=1)
 
 
-def parsed(call_format, tools, *pieces, cut=False, **options):
+def parsed(call_format, tools, *pieces, cut=False, keep_broken=True, **options):
     """The text, and each call's name and arguments as JSON text."""
-    parser, text, calls = CallParser(call_format, tools, **options), "", []
+    parser, text, calls, broken = CallParser(call_format, tools, **options), "", [], set()
     for number, piece in enumerate(pieces, 1):
         for part in parser.push(piece, last=number == len(pieces), cut=cut):
             if isinstance(part, Answer):
@@ -64,13 +64,15 @@ def parsed(call_format, tools, *pieces, cut=False, **options):
             else:
                 assert part.index == len(calls) - 1
                 calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
-    return text, calls
+                if part.ending == "broken" and not keep_broken:
+                    broken.add(part.index)
+    return text, [call for index, call in enumerate(calls) if index not in broken]
 
 
 def read(call_format, tools, reply):
     """The text and the calls, which must be the same whether the reply comes whole or a character at a time."""
-    text, calls = parsed(call_format, tools, reply)
-    assert parsed(call_format, tools, *reply, "") == (text, calls)
+    assert parsed(call_format, tools, *reply, "") == parsed(call_format, tools, reply)
+    text, calls = parsed(call_format, tools, reply, keep_broken=False)
     return text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 

@@ -202,10 +202,32 @@ def test_a_call_that_runs_out_of_tokens_is_left_incomplete(kind, reply, argument
         assert parsed(format_of(kind), TOOLS, *pieces, cut=True) == ("", [("f", arguments)])
 
 
-def test_a_call_that_goes_wrong_too_late_to_take_back_is_closed():
+@pytest.mark.parametrize(
+    ("kind", "reply"),
+    [
+        ("hermes", with_arguments(f'{{"text": {json.dumps(LONG)}, "count": ?}}')),
+        ("hermes", with_arguments(f'{{"text": "{LONG} x = {{"a": "b"}} and the other half"}}')),
+        ("hermes", with_arguments(f'{{"text": "{LONG}')),
+        ("parameters", with_parameters(text=LONG).partition("\n</parameter>")[0]),
+    ],
+    ids=["bad value", "stray quotes", "open string", "open tag"],
+)
+def test_a_call_that_goes_wrong_after_it_began_to_stream_is_left_open_and_becomes_text(kind, reply):
     assert len(LONG) > HELD_CHARS
-    text, calls = read(format_of("hermes"), TOOLS, with_arguments(f'{{"text": {json.dumps(LONG)}, "count": ?}}'))
-    assert calls == [("f", {"text": LONG})] and text.endswith("?}}\n</tool_call>")
+    assert read(format_of(kind), TOOLS, reply) == (reply, [])
+    ((_, arguments),) = parsed(format_of(kind), TOOLS, reply)[1]
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+
+
+def test_a_broken_call_does_not_use_up_the_only_one_allowed():
+    broken = with_arguments(f'{{"text": {json.dumps(LONG)}, "count": ?}}')
+    assert parsed(format_of("hermes"), TOOLS, broken + tagged(F), parallel=False)[1][-1] == ("f", '{"x": 1}')
+
+
+def test_a_closing_tag_that_runs_out_of_tokens_is_not_text():
+    for pieces in ([tagged(F)[:-4]], tagged(F)[:-4]):
+        assert parsed(format_of("hermes"), TOOLS, *pieces, cut=True) == ("", [("f", '{"x": 1}')])
 
 
 @pytest.mark.parametrize("kind", ["hermes", "parameters", "python"])

@@ -3,6 +3,7 @@
 import json
 import random
 from itertools import groupby
+from unittest import mock
 
 import pytest
 
@@ -201,3 +202,16 @@ def test_any_reply_parses_the_same_however_its_tokens_fall_into_rounds(style):
             assert "".join(text for _, text in parts) == result.text, reply
         kinds.update(kind for kind, _ in parts)
     assert kinds >= {Thought, Answer} and kinds <= {Thought, Answer, Markup, CallStart, CallArguments}
+
+
+def test_half_of_a_call_is_content():
+    half = '<tool_call>\n{"name": "forecast", "arguments": {"note": "' + "a line\\n" * 12
+    assert parse(speaker("added").say(half + "END", tools=[FORECAST], stop="END")) == ("", half, [])
+
+
+def test_arguments_are_decoded_once_however_many_braces_they_hold():
+    code = "if (a) { b(); } " * 8
+    reply = f'<tool_call>{{"name": "forecast", "arguments": {{"code": "{code}"}}}}</tool_call>'
+    with mock.patch("foredraft.chat.replies.json", wraps=json) as counted:
+        result = speaker("added").say(reply, tools=[FORECAST], lookahead=0)
+    assert parse(result) == ("", "", [("forecast", {"code": code})]) and counted.loads.call_count == 1

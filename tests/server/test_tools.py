@@ -175,3 +175,14 @@ def test_a_strict_tool_is_enforced_once_its_call_begins(parrots, kind):
     wrong = written(kind, ("weather", OSLO | {"days": 9}))
     assert calls_in(ask(parrots[kind], wrong).message)[0][1]["days"] == 9
     assert calls_in(ask(parrots[kind], wrong, tools=tools).message)[0][1]["days"] in range(1, 8)
+
+
+def test_a_call_that_breaks_late_is_content_and_a_stream_leaves_it_open(parrots):
+    half = written("hermes", ("weather", {"city": "Oslo " * 20 + "END"})).partition("END")[0]
+    choice = ask(parrots["hermes"], half)
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (half, None, "stop")
+
+    chunks = [chunk.choices[0] for chunk in parrots["hermes"].server.chat(tools=TOOLS, temperature=0, stream=True)]
+    arguments = "".join(call.function.arguments for chunk in chunks for call in chunk.delta.tool_calls or [])
+    assert arguments == '{"city": "' + "Oslo " * 20 and chunks[-1].finish_reason == "stop"
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == half

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from foredraft.chat.calls import CallFormat, CallParser
 from foredraft.chat.offers import Offer
 from foredraft.chat.splitting import BLANKS, THINKING, Phase, Piece, Split, Splitter, unmarked
-from foredraft.results import Answer, CallArguments, CallStart, Part, Thought, ToolCall
+from foredraft.results import Answer, CallArguments, CallStart, Delta, Part, Thought, ToolCall
 
 _NO_WORDS = BLANKS + "\N{REPLACEMENT CHARACTER}"
 """What the tokens that close a thought can add to it."""
@@ -70,7 +71,9 @@ class ReplyParser:
                 self._call, self._arguments = part, []
             elif isinstance(part, CallArguments):
                 self._arguments.append(part.text)
-                parsed.tool_calls += self._completed() if part.text.rstrip().endswith("}") else []
+                if self._call and part.ending == "whole":
+                    arguments = json.loads("".join(self._arguments))
+                    parsed.tool_calls.append(ToolCall(self._call.id, self._call.name, arguments))
         self._reasoning.append(parsed.reasoning)
         self._content.append(parsed.content)
         self._tool_calls += parsed.tool_calls
@@ -111,15 +114,16 @@ class ReplyParser:
         if isinstance(last, CallStart | None) or isinstance(part, CallStart) or type(last) is not type(part):
             self._parts.append(part)
         else:
-            self._parts[-1] = replace(last, text=last.text + part.text)
+            self._parts[-1] = replace(part, text=last.text + part.text)
 
-    def _completed(self) -> list[ToolCall]:
-        """The latest call, if its arguments are whole."""
-        if self._call is None:
-            return []
-        try:
-            arguments = json.loads("".join(self._arguments))
-        except (ValueError, RecursionError):
-            return []
-        call, self._call = ToolCall(self._call.id, self._call.name, arguments), None
-        return [call]
+
+def without_broken_calls(deltas: Sequence[Delta]) -> Sequence[Delta]:
+    """A whole reply's deltas, less the parts of any call that went wrong after it was announced."""
+    pieces = (part for delta in deltas for part in delta.parts if isinstance(part, CallArguments))
+    if not (broken := {piece.index for piece in pieces if piece.ending == "broken"}):
+        return deltas
+
+    def kept(part: Part) -> bool:
+        return not (isinstance(part, CallStart | CallArguments) and part.index in broken)
+
+    return [replace(delta, parts=list(filter(kept, delta.parts))) for delta in deltas]

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterable
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from foredraft.chat.replies import without_broken_calls
 from foredraft.results import Delta
 from foredraft.server.errors import ApiError, api_error
 from foredraft.server.exchange import Exchange
@@ -66,7 +67,8 @@ class Reply:
             await self._job.changed.wait()
             for index, deltas in self._take():
                 gathered[index] += deltas
-        return Response(await asyncio.to_thread(self._exchange.whole, gathered), media_type="application/json")
+        body = await asyncio.to_thread(lambda: self._exchange.whole(list(map(without_broken_calls, gathered))))
+        return Response(body, media_type="application/json")
 
     async def _send_events(self, send: Send) -> None:
         headers = [(b"content-type", self._exchange.stream_type.encode()), *_STREAM_HEADERS]

@@ -135,7 +135,7 @@ class LiteralReader:
             else:
                 closes = not escapes or closer is None or (yield from self._can_follow_value(quote, closer))
                 # In JSON, a stray quote is more likely to mean that the string ended long ago.
-                wary = not output.flowing and not self._notation.is_python and quote == '"'
+                wary = not self._notation.is_python and quote == '"'
                 if wary and (inner_quotes % 2 if closes else (yield from cursor.peek(1)) == ":"):
                     raise MalformedError
                 cursor.take(len(quote))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 
 HELD_CHARS = 64
-"""Arguments are held back until they are this long, so that a short call that goes wrong can still become content."""
+"""Arguments are held back until they are this long, so that a short call that goes wrong is never announced."""
 
 _CLOSERS = {"{": "}", "[": "]", '"': '"'}
 
 
 class JsonOutput:
-    """JSON text that `close_all` can make valid at any moment."""
+    """JSON text, which is valid once every bracket is closed and not before."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -23,7 +23,7 @@ class JsonOutput:
         self.doubtful = False
         """Set by a reader that has had to guess. Text that is still held back then stays so until the end."""
         self.flowing = False
-        """Whether it is too late to take the call back."""
+        """Whether the text is passed on as it comes."""
 
     @property
     def depth(self) -> int:
@@ -49,10 +49,6 @@ class JsonOutput:
     def close(self) -> None:
         self._write(self._open.pop())
         self._lead, self._first = "", False
-
-    def close_all(self) -> None:
-        while self._open:
-            self.close()
 
     def drain(self) -> str:
         text, self._pieces = "".join(self._pieces), []

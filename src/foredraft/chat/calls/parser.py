@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from foredraft.chat.calls.cursor import Cursor, MalformedError, Match, Parsing
 from foredraft.chat.calls.formats import (
@@ -26,16 +27,18 @@ from foredraft.chat.calls.literals import LiteralReader, converted
 from foredraft.chat.calls.output import JsonOutput
 from foredraft.chat.calls.schemas import Expected
 from foredraft.chat.calls.tagged import TagReader
-from foredraft.results import Answer, CallArguments, CallStart, Part
+from foredraft.results import Answer, CallArguments, CallEnding, CallStart, Part
 
 _ANYTHING = Expected()
+_REST = re.compile(".*", re.DOTALL)
 
 
 @dataclass
 class _Call:
     name: str
     arguments: JsonOutput = field(default_factory=JsonOutput)
-    announced: bool = False
+    index: int | None = None
+    """Set once the call has been announced."""
 
 
 class CallParser:
@@ -48,7 +51,9 @@ class CallParser:
         self._patterns = _Patterns(call_format)
         self._cursor = Cursor()
         self._call: _Call | None = None
-        self._count = 0
+        self._indices = count()
+        self._full = False
+        """Whether the reply has all the calls that it may."""
         self._parts: list[Part] = []
         self._words: list[str] = []
         self._reader = self._reply()
@@ -78,6 +83,8 @@ class CallParser:
                     cursor.release()
                     at_start = not after_call
                     continue
+                if after_call and (yield from self._ends_inside(patterns.leftovers)):
+                    return
                 if at_start and (opening := self._format.answer_opening.lstrip()) and (yield from cursor.sees(opening)):
                     cursor.take(len(opening))
                     cursor.release()
@@ -87,6 +94,11 @@ class CallParser:
             at_start = after_call = False
         if not after_call:
             self._words.append(cursor.release())
+
+    def _ends_inside(self, texts: Sequence[str]) -> Parsing[bool]:
+        """Whether the reply ran out of tokens part of the way through one of these."""
+        rest = (yield from self._cursor.run(_REST)) if self._cursor.cut else ""
+        return bool(rest) and any(text.lstrip().startswith(rest) for text in texts)
 
     def _beginning(self, openings: Sequence[str]) -> Parsing[Match | None]:
         """The text from here to a call's arguments, or to just inside its envelope."""
@@ -103,10 +115,10 @@ class CallParser:
         except MalformedError:
             call = self._call
             cut = self._cursor.cut and not (yield from self._cursor.peek())
-            if call and call.arguments.length and (cut or call.arguments.flowing):
-                if not cut:
-                    call.arguments.close_all()
-                self._end_call()
+            if call and call.arguments.length and cut:
+                self._end_call("cut")
+            elif call and call.arguments.flowing:  # left open, so that no one acts on half of a file
+                self._pass_on(call, "broken")
             self._call = None
             self._words.append(self._cursor.release())
             return False
@@ -171,22 +183,22 @@ class CallParser:
     def _expected(self, name: str) -> Expected:
         return Expected([self._schemas[name]], self._schemas[name])
 
-    def _end_call(self) -> None:
+    def _end_call(self, ending: CallEnding = "whole") -> None:
         assert self._call
-        self._pass_on(self._call)
+        self._pass_on(self._call, ending)
         self._cursor.release()
-        self._call, self._count = None, self._count + 1
+        self._call, self._full = None, not self._parallel
 
-    def _pass_on(self, call: _Call) -> None:
+    def _pass_on(self, call: _Call, ending: CallEnding | None = None) -> None:
         text = call.arguments.drain()
-        if self._count and not self._parallel:
+        if self._full:
             return
-        if not call.announced:
+        if call.index is None:
             self._flush_words()
-            self._parts.append(CallStart(self._count, new_id(self._format), call.name))
-            call.announced = True
-        if text:
-            self._parts.append(CallArguments(self._count, text))
+            call.index = next(self._indices)
+            self._parts.append(CallStart(call.index, new_id(self._format), call.name))
+        if text or ending:
+            self._parts.append(CallArguments(call.index, text, ending))
 
     def _flush_words(self) -> None:
         if text := "".join(self._words):

@@ -155,7 +155,6 @@ class _Writer:
         self._separate = separate
         self._tokenizer = tokenizer
         self._spell = TextStream(tokenizer, prompt).push
-        self._called = False
         self._space = ""
         """The white space after an inline thought, held back since it is left out if a call follows."""
 
@@ -186,7 +185,7 @@ class _Writer:
         thought, content, calls = list[str](), list[str](), list[Json]()
         for part in (part for delta in deltas for part in delta.parts):
             if isinstance(part, CallStart):
-                self._called, self._space = True, ""
+                self._space = ""
                 calls.append({"index": part.index} | _call(part.id, part.name, []))
             elif isinstance(part, CallArguments):
                 calls.append({"index": part.index, "function": {"arguments": part.text}})
@@ -203,7 +202,7 @@ class _Writer:
     def _finish_reason(self, deltas: Sequence[Delta]) -> str | None:
         if (result := deltas[-1].result) is None:
             return None
-        return "tool_calls" if self._called and result.finish_reason == "stop" else result.finish_reason
+        return "tool_calls" if result.tool_calls and result.finish_reason == "stop" else result.finish_reason
 
     def _about_tokens(self, deltas: Sequence[Delta]) -> Json:
         about: Json = {"logprobs": None}
