@@ -235,3 +235,13 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(job, flags, status, m
 @pytest.mark.parametrize("flag", ["--input", "--output"])
 def test_input_and_output_go_together(cli, flag):
     assert "needs both --input and --output" in cli("generate", flag, "file").err
+
+
+def test_a_run_that_read_a_table_as_lines_resumes(job):
+    lines = ["id,prompt", "1,Rain", "2,Sun"]
+    job.write(*lines[:2])  # as JSON strings, which gives the results that plain lines once had
+    job.run()
+    begun = job.column("key")
+    (table := job.folder / "in.txt").write_text("\n".join(lines))
+    err = job.run("--input", table).err
+    assert "one prompt a line" in err and "2 of 3 are done already" in err and job.column("key")[:2] == begun

@@ -55,6 +55,7 @@ def format_of(kind):
         (f"<tool_call>{F}<tool_call>{TIME}", "", BOTH),
         (f"<tool_call>[{F}, {TIME}]</tool_call>", "", BOTH),
         (f"a <<tool_call>{F}", "a <", BOTH[:1]),
+        (tagged(f"```json\n{F}\n```") + tagged(f"```\n{TIME}\n```") + "\n```sh", "\n```sh", BOTH),
         (tagged(F[:-1]) + tagged(TIME), "", BOTH),
         (f"{F}; {TIME}".replace("arguments", "parameters"), "", BOTH),
         ('{"type": "function", "name": "f", "parameters": {"x": 1}}', "", BOTH[:1]),

@@ -129,7 +129,9 @@ def test_a_table_that_cannot_be_used(text, message):
         read(text)
 
 
-@pytest.mark.parametrize("lines", [["prompt", "Rain"], ["Be kind, prompt, and brief", "Rain"], ["Rain", "a,prompt"]])
+@pytest.mark.parametrize(
+    "lines", [["prompt", "Rain"], ["Be kind, prompt, and brief", "Rain, sun, or snow"], ["Rain", "a,prompt"]]
+)
 def test_plain_text_that_mentions_a_prompt_stays_plain(lines):
     assert prompts("\n".join(lines), "f.txt") == lines
 

@@ -168,3 +168,75 @@ def test_a_mistake_is_named_in_one_line(options, cause):
     with pytest.raises(RequestError, match=cause) as caught:
         Speaker().llm.generate(**{"prompt": ASK, **options})
     assert "\n" not in str(caught.value)
+
+
+def test_a_template_gets_tools_as_they_were_given():
+    function = {"parameters": {"type": "object"}, "name": "clock", "return": {"type": "string"}}
+    tools = [{"type": "function", "function": function}]
+    assert Speaker().prompt(tools=tools) == Speaker().prompt(chat_template_kwargs={"tools": tools})
+
+
+def test_a_template_that_refuses_them_gets_plainer_tools():
+    named = (
+        "{% macro named(t) %}{% if t in ('string', 'integer', 'boolean', 'array') %}{{ t }}{% else %}"
+        "{% for each in t %}{{ named(each) }}{% endfor %}{% endif %}{% endmacro %}"
+        "{% for tool in tools or [] %}{{ tool.function.description + ':' }}"
+        "{% for p in tool.function.parameters.properties.values() %}{{ named(p.type) }}{% endfor %}{% endfor %}"
+    )
+    parameters = {"type": "object", "properties": {"days": {"type": ["integer", "null"]}}}
+    tools = [{"name": "forecast", "description": "Rain", "parameters": parameters}, {"name": "clock"}]
+    model = Speaker(template(header=named))
+    assert model.prompt(tools=tools).startswith("Rain:integer:") and '"nullable": true' in model.prompt(tools=tools)
+    call = CALL.replace("3", "null")
+    assert parse(model.say(call, tools=tools, tool_choice="required"))[2] == [("forecast", {"days": None})]
+
+
+def test_a_schema_under_another_name_is_not_lost():
+    with pytest.raises(RequestError, match="rename that to parameters"):
+        Speaker().prompt(tools=[{"name": "f", "input_schema": {"type": "object"}}])
+
+
+@pytest.mark.parametrize("on_system", ["{{ raise_exception('no system role') }}", ""])
+def test_tools_open_the_users_turn_where_there_is_no_system_role(on_system):
+    turns = "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% else %}{{ m.content }}{% endif %}"
+    prompt = Speaker(turns + "{% endfor %}").prompt(
+        [{"role": "system", "content": "Be brief."}, *ASK], tools=[FORECAST]
+    )
+    assert prompt.startswith("Be brief.\n\nYou can call these functions:") and prompt.endswith("\n\nWeather?")
+
+
+@pytest.mark.parametrize("kind", ["added", "special"])
+def test_tools_go_in_the_system_message_where_the_template_reads_them_there(kind):
+    source = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>"
+        "{% endif %}<|eos|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    model = Speaker(source, **{kind: ("<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>")})
+    reply = '<|tool_call|>[{"name": "forecast", "arguments": {"days": 3}}]<|/tool_call|>'
+    for choice in ("auto", "required"):
+        result = model.say(reply, tools=[FORECAST], tool_choice=choice)
+        assert parse(result) == ("", "", [("forecast", {"days": 3})])
+    chat = [*ASK, {"role": "assistant", "tool_calls": result.tool_calls}, {"role": "tool", "content": "Rain"}]
+    prompt = model.prompt(chat, tools=[FORECAST])
+    assert f"<|tool|>{json.dumps([FORECAST['function']])}<|/tool|>" in prompt
+    assert prompt.endswith(f"{reply}<|eos|><|tool|>Rain<|eos|><|assistant|>")
+
+
+def test_tags_in_the_vocabulary_alone_are_read_but_do_not_make_a_thinking_model():
+    model = Speaker(special=("<think>", "</think>"))
+    assert not model.rig.session.thinks and speaker("inline").rig.session.thinks
+    assert parse(model.say("<think>Hm.</think>Rain.")) == ("Hm.", "Rain.", [])
+
+
+def test_a_message_after_a_result_joins_it_only_where_turns_must_alternate():
+    turns = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}"
+    check = "{% for m in messages %}{% if not loop.first and m.role == loop.previtem.role %}"
+    check += "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+    chat = [
+        *ASK,
+        {"role": "assistant", "tool_calls": [{"name": "forecast"}]},
+        {"role": "tool", "content": "Rain"},
+        *ASK,
+    ]
+    assert Speaker(check + turns).prompt(chat, tools=[FORECAST]).endswith("</tool_response>\n\nWeather?")
+    assert Speaker(turns).prompt(chat, tools=[FORECAST]).endswith("</tool_response><|turn|>Weather?")

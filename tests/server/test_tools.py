@@ -186,3 +186,11 @@ def test_a_call_that_breaks_late_is_content_and_a_stream_leaves_it_open(parrots)
     arguments = "".join(call.function.arguments for chunk in chunks for call in chunk.delta.tool_calls or [])
     assert arguments == '{"city": "' + "Oslo " * 20 and chunks[-1].finish_reason == "stop"
     assert "".join(chunk.delta.content or "" for chunk in chunks) == half
+
+
+def test_a_template_that_lists_tools_but_shows_no_format_is_told_of_one(tmp_path):
+    source = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}" + CHAT_TEMPLATE
+    parrot = Parrot(Tokenizer.load(write_checkpoint(tmp_path, chat_template=source), "listing"))
+    with serving(parrot.llm) as parrot.server:
+        assert calls_in(ask(parrot, written("hermes", ("clock", {}))).message) == [("clock", {})]
+    assert "<tool_call>" in parrot.prompt and "Tools: " not in parrot.prompt

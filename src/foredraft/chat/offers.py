@@ -65,13 +65,12 @@ def _function_of(tool: object) -> Mapping[str, Any]:
 
 
 def _checked_tool(tool: object, where: str) -> Json:
-    given = {key: value for key, value in _function_of(tool).items() if value is not None and key != "type"}
-    # Many templates fail on a function that lacks one of these.
-    no_parameters = {"type": "object", "properties": {}, "additionalProperties": False}
-    function = {"name": "", "description": "", "parameters": no_parameters} | given
+    function = {key: value for key, value in _function_of(tool).items() if value is not None and key != "type"}
     kinds = {"name": str, "description": str, "parameters": Mapping}
-    if not (all(isinstance(function[key], kind) for key, kind in kinds.items()) and function["name"]):
+    if not (function.get("name") and all(isinstance(function[key], kinds[key]) for key in kinds.keys() & function)):
         raise RequestError(f"{where} is {shown(tool)}; pass a list of {_FORM}", option="tools")
+    if "parameters" not in function and (others := function.keys() & {"input_schema", "inputSchema"}):
+        raise RequestError(f"{where} has {min(others)}; rename that to parameters", option="tools")
     if not isinstance(function.get("strict", False), bool):
         raise RequestError(f"{where} has strict {shown(function['strict'])}; give True or False", option="tools")
     try:  # a copy, as the reply is parsed against it later

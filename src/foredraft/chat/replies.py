@@ -12,7 +12,7 @@ from foredraft.chat.splitting import BLANKS, THINKING, Phase, Piece, Split, Spli
 from foredraft.results import Answer, CallArguments, CallStart, Delta, Part, Thought, ToolCall
 
 _NO_WORDS = BLANKS + "\N{REPLACEMENT CHARACTER}"
-"""What the tokens that close a thought can add to it."""
+"""Characters that a thought may gain from its closing tokens. Alone, they do not count as reasoning."""
 
 
 @dataclass

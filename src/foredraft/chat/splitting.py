@@ -39,7 +39,7 @@ def starts_special(text: str) -> bool:
 
 @dataclass(frozen=True)
 class ThoughtTags:
-    """What a model writes around its thoughts. Only the last three fields hold white space."""
+    """What a model writes around its thoughts. The tags hold no outer white space; the last three fields do."""
 
     open: str
     close: str
@@ -50,7 +50,7 @@ class ThoughtTags:
     before_open: str = ""
     after_open: str = "\n"
     before_close: str = "\n"
-    """Where the template writes none and trims none, this and `after_open` are empty and a thought keeps its own."""
+    """This and `after_open` are empty if the template neither pads nor trims a thought, which then keeps its spaces."""
 
     def respelt(self, spell: Callable[[str], str]) -> ThoughtTags:
         return replace(

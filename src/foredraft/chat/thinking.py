@@ -70,6 +70,8 @@ class Thinking:
     tags: ThoughtTags = _USUAL
     known: bool = False
     """Whether the template or the vocabulary shows that the model thinks. If not, the tags are only the usual ones."""
+    vouched: bool = False
+    """Whether more than the vocabulary shows it. A family shares one, so Granite 4 has tags that it never writes."""
     inline: bool = False
     """Whether the template knows the tags but reads no key for thoughts, so that they belong in the content."""
     efforts: Mapping[str, Json] = field(default_factory=dict)
@@ -104,15 +106,16 @@ def learn_thinking(render: Render, source: str, added: Collection[str], response
     in_template = next((tags for tags in _KNOWN if _written_in(source, tags)), None)
     if not ((in_template or _MENTIONED.search(source)) and attempt([_USER], _ON, True)):
         tags = declared or in_template or _in_vocabulary(added)
-        return Thinking(tags or _USUAL, known=tags is not None)
+        return Thinking(tags or _USUAL, known=tags is not None, vouched=bool(declared or in_template))
 
     efforts, optional = _efforts(attempt, source)
     on = Thinking(efforts=efforts).variables("high")
     sample = _sample_with_thought(attempt, on)
     learnt = _tags_around(sample, attempt, on)
     tags = _HARMONY if in_template is _HARMONY else learnt or declared or in_template or _in_vocabulary(added)
+    vouched = bool(learnt or declared or in_template) or "enable_thinking" in source
     if tags is None:
-        return Thinking(known="enable_thinking" in source, efforts=efforts)
+        return Thinking(known=vouched, vouched=vouched, efforts=efforts)
     for opening, closing in _WRAPPERS.items():
         if opening in source:
             tags = replace(tags, answer_opens=(opening.removesuffix(closing),), answer_close=closing)
@@ -120,7 +123,7 @@ def learn_thinking(render: Render, source: str, added: Collection[str], response
         efforts = {effort: {"reasoning_effort": _nearest(effort, ("low", "medium", "high"))} for effort in EFFORTS}
         optional = False
     inline = in_template is not None and not sample and REASONING_KEYS[0] not in source
-    return Thinking(tags, known=True, inline=inline, efforts=efforts, optional=optional)
+    return Thinking(tags, known=True, vouched=vouched, inline=inline, efforts=efforts, optional=optional)
 
 
 def _written_in(source: str, tags: ThoughtTags) -> bool:

@@ -21,8 +21,9 @@ from foredraft.cli.process import interruptible
 from foredraft.cli.report import json_line
 from foredraft.cli.terminal import note, report_error
 from foredraft.errors import ForedraftError, RequestError
+from foredraft.files.decoding import read_bytes
 from foredraft.files.journal import fingerprint
-from foredraft.files.records import MAX_BYTES, PROMPT_FIELDS, Record, is_chat, parse_records, read_records
+from foredraft.files.records import MAX_BYTES, PROMPT_FIELDS, is_chat, parse_records, plain_records
 from foredraft.results import Result
 
 if TYPE_CHECKING:
@@ -65,9 +66,9 @@ def generate_file(flags: BulkFlags, model: ModelFlags, sampling: SamplingFlags, 
         keywords["continue_final_message"] = True
     settings = _settings(model, keywords) | {"system": system, "raw": prompting.raw}
     fields = PROMPT_FIELDS if flags.prompt_field is None else (argument_text(flags.prompt_field, "--prompt-field"),)
-    items = items_of(_records(source, fields), settings, fields)
+    items, ledger = _open_run(source, fields, output, settings)
 
-    with closing(Ledger(output, items, settings)) as ledger, closing(_Tally(items, ledger)) as tally:
+    with closing(ledger), closing(_Tally(items, ledger)) as tally:
         if todo := [item for item in items if not item.error and not ledger.has(item)]:
             with model.load() as session, interruptible():
                 keywords = with_fallback_temperature(keywords, session)
@@ -121,12 +122,26 @@ def _paths(flags: BulkFlags) -> tuple[Path, Path]:
     return source, output
 
 
-def _records(source: Path, fields: Sequence[str]) -> list[Record]:
-    if source == Path("-"):
-        return parse_records(read_stdin_bytes(MAX_BYTES), STDIN, fields)
-    records = read_records(source, fields)
-    note_unread_stdin("To take the prompts from it, use --input -")
-    return records
+def _open_run(source: Path, fields: Sequence[str], output: Path, settings: dict[str, Any]) -> tuple[list[Item], Ledger]:
+    """The input's items, and the results that earlier runs have for them."""
+    piped = source == Path("-")
+    data, name = (read_stdin_bytes(MAX_BYTES), STDIN) if piped else (read_bytes(source, MAX_BYTES), os.fspath(source))
+    records = parse_records(data, name, fields)
+    if not piped:
+        note_unread_stdin("To take the prompts from it, use --input -")
+    items = items_of(records, settings, fields)
+    try:
+        return items, Ledger(output, items, settings)
+    except RequestError:
+        # Release 0.1.0 read no tables, and its runs still resume.
+        with suppress(RequestError):
+            lines = items_of(plain_records(data, name), settings)
+            ledger = Ledger(output, lines, settings)
+            if any(map(ledger.has, lines)):
+                note(f"{name} is read as one prompt a line, as it was when {output} was begun.")
+                return lines, ledger
+            ledger.close()
+        raise
 
 
 def _settings(model: ModelFlags, keywords: dict[str, Any]) -> dict[str, Any]:

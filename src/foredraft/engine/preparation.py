@@ -55,7 +55,7 @@ class Preparer:
             budget = 0
         schema, regex = keywords.get("json_schema"), keywords.get("regex")
         grammar = reply_grammar(self._grammars, self.dialect, prompt.offer, schema, regex)
-        if grammar:  # which must not let a model that never thinks wander off into a thought
+        if grammar:  # a free thought is only for a model that thinks, or for a reply that may be any text anyway
             allows_any_text = grammar.has_calls and not prompt.offer.required and schema is None
             free_thought = allows_any_text or (free_thought and self.dialect.thinking.known)
         return RequestOptions(

@@ -84,8 +84,8 @@ class Session:
 
     @property
     def thinks(self) -> bool:
-        """Whether the chat template or the vocabulary has tags for thoughts."""
-        return self._preparer.dialect.thinking.known
+        """Whether the chat template, or the checkpoint's `response_template`, provides for thoughts."""
+        return self._preparer.dialect.thinking.vouched
 
     @property
     def fills_in(self) -> bool:

@@ -66,7 +66,7 @@ def parse_records(data: bytes, source: str, fields: Sequence[str] = PROMPT_FIELD
     suffix = Path(source.lower().removesuffix(".gz")).suffix
     if suffix in _BINARY_TABLE_SUFFIXES:
         raise RequestError(f"{source} is a table in a binary format; save it as CSV or JSON Lines")
-    text = decode(_unzipped(data, source), source, MAX_BYTES, keep_damage=True)
+    text = _text_of(data, source)
     bare = _COMMENT_OR_FENCE.sub("", text)  # no JSON string spans lines, so this cuts into none
     if not text.strip():
         records = []
@@ -80,6 +80,11 @@ def parse_records(data: bytes, source: str, fields: Sequence[str] = PROMPT_FIELD
     if not records:
         raise RequestError(f"{source} is empty; give one prompt a line")
     return records
+
+
+def plain_records(data: bytes, source: str) -> list[Record]:
+    """A record for each line, whatever the text looks like."""
+    return _limited(_text_lines(_text_of(data, source)), source)
 
 
 def prompt_of(value: Any, fields: Sequence[str] = PROMPT_FIELDS) -> str | list[Any]:
@@ -123,6 +128,10 @@ def _warn_of_comments(text: str, source: str) -> None:
         rest = f" and {more} more" if (more := sum(1 for _ in skipped)) else ""
         message = "%s is read as JSON, so comments are skipped: %s%s. To run such a line, put it in double quotes"
         logger.warning(message, source, named, rest)
+
+
+def _text_of(data: bytes, source: str) -> str:
+    return decode(_unzipped(data, source), source, MAX_BYTES, keep_damage=True)
 
 
 def _unzipped(data: bytes, source: str) -> bytes:

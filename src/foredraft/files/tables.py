@@ -55,7 +55,7 @@ def is_table(text: str, fields: Sequence[str]) -> bool:
     if _SEPARATOR_LINE.match(text):
         return True
     header = _find_header(text, fields)
-    if header is None or header.line > 1 or len(header.names) < 2:
+    if header is None or header.line > 1 or len(header.names) < 2 or header.padded:  # prose has spaces after commas
         return False
     rows = filter(None, _reader(text.split("\n"), header.delimiter, padded=header.padded, strict=False))
     return [len(cells) for cells in islice(rows, 2)] == [len(header.names)] * 2

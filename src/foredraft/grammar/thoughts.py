@@ -37,7 +37,10 @@ class ThoughtTokens:
 
     @cached_property
     def reopening(self) -> tuple[str, int]:
-        """Some text, and the token after it that could only begin a thought. There is none if the tag is plain text."""
+        """The token to forbid so that no new thought opens, and the text that comes before it in the opening tag.
+
+        No token is forbidden if the tag is plain text, as an answer may begin in the same way.
+        """
         tags, said = self.splitter.tags, ""
         for token in self._tokenizer.encode_inside(self._open):
             after = said + self.spelling(token)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
-from foredraft.chat.calls import CallFormat, learn_format, shape_chat
+from foredraft.chat.calls import CallFormat, TemplateTraits, learn_format, shape_chat
 from foredraft.chat.messages import REASONING_KEYS, has_calls, normalise_calls, normalise_messages
 from foredraft.chat.offers import Offer
 from foredraft.chat.replies import ReplyParser
 from foredraft.chat.splitting import BLANKS, Phase, Splitter, marked
 from foredraft.chat.templates import CONTINUATION
 from foredraft.chat.thinking import Json, Thinking, learn_thinking
-from foredraft.errors import RequestError
+from foredraft.errors import ContextLengthError, RequestError
 from foredraft.text.encoder import TurnCache
 from foredraft.text.reading import ReplyReader
 from foredraft.text.stream import TextStream
 from foredraft.text.tokenizer import Tokenizer
+
+_Encode: TypeAlias = Callable[[list[Json], Json], list[int]]
 
 _TAG_TOKENS = 48
 """Enough to hold a tag and the white space beside it."""
@@ -35,6 +37,8 @@ class PromptOptions:
     continuing: bool = False
     """Whether the reply continues the last message."""
     suffix: str | None = None
+    teach_calls: bool = False
+    """Whether a template that lists tools, but shows no format for calls, is treated as one that has no tools."""
 
 
 class Dialect:
@@ -60,17 +64,34 @@ class Dialect:
         """The ids of a chat in OpenAI's form."""
         shaped = normalise_messages(messages)
         variables = self.thinking.variables(options.effort) if options.effort else {}
+
+        def encoded(turns: list[Json], for_tools: Json) -> list[int]:
+            given = variables | for_tools | dict(options.variables)
+            return self.tokenizer.encode_chat(turns, given, context, cache, options.continuing)
+
         if options.continuing:
             shaped[-1] = _left_open(shaped[-1])
         if any(message.get("reasoning_content") for message in shaped):
             shaped = [self.thinking.shaped(message) for message in shaped]
         if options.offer.tools or (has_calls(shaped) and "tools" not in options.variables):
             normalise_calls(shaped)
-            shaped, for_tools = shape_chat(shaped, options.offer.tools, self.call_format)
-            variables |= for_tools
-        return self.tokenizer.encode_chat(
-            shaped, variables | dict(options.variables), context, cache, options.continuing
-        )
+            return self._with_tools(shaped, options, encoded)
+        return encoded(shaped, {})
+
+    def _with_tools(self, messages: list[Json], options: PromptOptions, encoded: _Encode) -> list[int]:
+        """The template gets the tools and turns as they were given, and in a plainer form only if it refuses that."""
+        call_format = self.call_format
+        if options.teach_calls and call_format.guessed:
+            call_format = replace(
+                call_format, template=TemplateTraits(refuses_system=call_format.template.refuses_system)
+            )
+        shaped = partial(shape_chat, messages, options.offer.tools, call_format)
+        try:
+            return encoded(*shaped(verbatim=True))
+        except RequestError as error:
+            if isinstance(error, ContextLengthError) or (plain := shaped()) == shaped(verbatim=True):
+                raise
+        return encoded(*plain)
 
     def phase_after(self, prompt: Sequence[int], options: PromptOptions) -> Phase:
         """Where a prompt leaves its reply: a template may have opened a thought, or closed an empty one."""

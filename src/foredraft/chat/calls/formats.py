@@ -88,6 +88,9 @@ class TemplateTraits:
     """What a chat template does by itself, and what it needs of the messages."""
 
     lists_tools: bool = False
+    tools_in_system: bool = False
+    """Whether it reads them as JSON text from the system message's `tools`, as Phi-4-mini's does."""
+    refuses_system: bool = False
     writes_calls: bool = False
     writes_results: bool = False
     writes_ids: bool = False
@@ -122,6 +125,8 @@ class CallFormat:
     turn_end: str = ""
     """What follows `closing`. It is usually the token that stops generation."""
     template: TemplateTraits = TemplateTraits()
+    guessed: bool = False
+    """Whether nothing shows that the model knows this format."""
 
     def uses(self, token: str) -> bool:
         """Whether a special token is part of the format, so that the parser must see it spelt out."""

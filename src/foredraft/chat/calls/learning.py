@@ -41,6 +41,7 @@ _TOOLS = [
 ]
 
 _GRANITE_3 = replace(HERMES, openings=('<|tool_call|>[{"name": ',), tail="}", separator=', {"name": ', closing="]")
+_PHI_4 = replace(_GRANITE_3, closing="]<|/tool_call|>")
 _LFM2 = CallFormat(
     openings=("<|tool_call_start|>[",),
     heads=(NAME,),
@@ -63,7 +64,7 @@ _UNWRITTEN = {
     HERMES_OPEN: HERMES,
 }
 """The formats of models whose templates list tools but cannot write calls, by a sign in the prompt."""
-_UNTAUGHT = replace(HERMES, separator=None)
+_UNTAUGHT = replace(HERMES, separator=None, guessed=True)
 """For any other model. One that has only been told of a format tends to repeat its call for as long as it may."""
 
 
@@ -71,16 +72,20 @@ def learn_format(render: Render, response_template: object = None) -> CallFormat
     """The format that a checkpoint's `response_template` declares, or else the one that its chat template writes."""
     template = _Template(render)
     lists_tools = NAMES[0] in template.prompt
+    system = None if lists_tools else template.with_system()
+    refuses_system = system == ""
     first_call, declared = template.first_call(), declared_format(response_template)
     if first_call and (shown := template.shown_format(*first_call)):
         chosen = shown if declared is None else _reconciled(shown, declared)
-        return replace(chosen, template=replace(shown.template, lists_tools=lists_tools))
+        return replace(chosen, template=replace(shown.template, lists_tools=lists_tools, refuses_system=refuses_system))
     if first_call and declared is None:  # the template would teach the model a format that cannot be read
-        return _UNTAUGHT
+        return replace(_UNTAUGHT, template=TemplateTraits(refuses_system=refuses_system))
+    if system and f"<|tool|>{NAMES[0]}<|/tool|>" in system:
+        return replace(declared or _PHI_4, template=TemplateTraits(tools_in_system=True, writes_results=True))
     signed = (found for sign, found in _UNWRITTEN.items() if lists_tools and sign in template.prompt)
     result = {"role": "tool", "content": RESULT, "name": NAMES[0], "tool_call_id": IDS[0]}
     writes_results = lists_tools and RESULT in template.text([{"role": "assistant", "content": ANSWER}, result])
-    traits = TemplateTraits(lists_tools=lists_tools, writes_results=writes_results)
+    traits = TemplateTraits(lists_tools=lists_tools, refuses_system=refuses_system, writes_results=writes_results)
     return replace(declared or next(signed, _UNTAUGHT), template=traits)
 
 
@@ -95,12 +100,19 @@ class _Template:
             self._variables = {}
             self.prompt = self.text([], prompting=True)
 
-    def text(self, turns: Sequence[Json], prompting: bool = False) -> str:
+    def text(self, turns: Sequence[Json], prompting: bool = False, earlier: Sequence[Json] = ()) -> str:
         """What it writes for the sample question and then these turns, or nothing if it refuses them."""
         try:
-            return self._render([{"role": "user", "content": QUESTION}, *turns], self._variables, prompting)
+            return self._render([*earlier, {"role": "user", "content": QUESTION}, *turns], self._variables, prompting)
         except ForedraftError:
             return ""
+
+    def with_system(self) -> str | None:
+        """The prompt after a system message, or nothing if it refuses or drops that. None if it refuses any chat."""
+        if not self.prompt:
+            return None
+        text = self.text([], prompting=True, earlier=[{"role": "system", "content": ANSWER, "tools": NAMES[0]}])
+        return text if ANSWER in text else ""
 
     def shown_format(self, traits: TemplateTraits, one_call: str) -> CallFormat | None:
         answer, two_calls, mixed = (self._reply(traits, *sample) for sample in ((ANSWER, 0), ("", 2), (ANSWER, 1)))

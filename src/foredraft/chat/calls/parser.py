@@ -30,6 +30,8 @@ from foredraft.chat.calls.tagged import TagReader
 from foredraft.results import Answer, CallArguments, CallEnding, CallStart, Part
 
 _ANYTHING = Expected()
+_HERMES_OPENS = (HERMES_OPEN, f"{HERMES_OPEN}```json", f"{HERMES_OPEN}```")
+_HERMES_CLOSES = (HERMES_CLOSE, f"```{HERMES_CLOSE}")
 _REST = re.compile(".*", re.DOTALL)
 
 
@@ -218,10 +220,10 @@ class _Patterns:
         if call_format.envelope:
             # Models that write JSON objects mix up their formats, so any may use Hermes's tags, a list, or no marker.
             head = call_format.heads[0]
-            openings = [*(_before_envelope(opening + head) for opening in openings), HERMES_OPEN, ""]
+            openings = [*(_before_envelope(opening + head) for opening in openings), *_HERMES_OPENS, ""]
             separators = [_before_envelope(separator + head) for separator in separators]
             tail, self.heads, punctuation = tail.partition("}")[2], ("{", "[{"), [*",;]}"]
-        tags = [*TAG.findall(tail + closing), *([HERMES_CLOSE] if call_format.envelope else [])]
+        tags = [*TAG.findall(tail + closing), *(_HERMES_CLOSES if call_format.envelope else ())]
         self.ends = [text for text in dict.fromkeys([tail, closing, *tags]) if text.strip()]
         self.leftovers = [*self.ends, *filter(str.strip, [call_format.turn_end]), *call_format.ignored, *punctuation]
         self.at_start = list(dict.fromkeys(openings))

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from typing import Any
 
 from foredraft.chat.calls.formats import CallFormat, Json
 from foredraft.chat.calls.ids import acceptable_id
 from foredraft.chat.calls.output import as_json
 from foredraft.chat.calls.schemas import parameters_of
 from foredraft.chat.calls.writing import written_calls
+from foredraft.chat.messages import REASONING_KEYS
 
-_INSTRUCTIONS = """You can call these functions:
-{tools}
-
-To call one, write its name and arguments{manner}, like this, and wait for the result:
+_LISTING = "You can call these functions:\n{tools}\n\n"
+_INSTRUCTIONS = """To call one, write its name and arguments{manner}, like this, and wait for the result:
 {example}
 If no function is needed, answer in plain words."""
-_THOUGHTS = ("thinking", "reasoning_content", "reasoning")
 
 
-def shape_chat(messages: Sequence[Json], tools: Sequence[Json], call_format: CallFormat) -> tuple[list[Json], Json]:
+def shape_chat(
+    messages: Sequence[Json], tools: Sequence[Json], call_format: CallFormat, *, verbatim: bool = False
+) -> tuple[list[Json], Json]:
     """The messages for the template, and the variables that give it the tools.
 
-    Messages and tools are in OpenAI's form, but with text for content and a mapping for a call's arguments.
+    Messages and tools are in OpenAI's form, but with text for content and a mapping for a call's arguments. Unless
+    `verbatim`, tools and results are brought to a plainer form, for a template that refuses the usual one.
     """
     traits = call_format.template
     turns = list(_linked(messages, call_format))
@@ -33,22 +35,49 @@ def shape_chat(messages: Sequence[Json], tools: Sequence[Json], call_format: Cal
     if traits.needs_thought:
         turns = [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in turns]
     if not traits.writes_results:
-        turns = _results_as_text(turns)
-    functions = [_described(tool["function"]) for tool in tools]
+        turns = _results_as_text(turns) if verbatim else _alternating(_results_as_text(turns))
+    functions = [_as_given(tool["function"]) if verbatim else _plain(tool["function"]) for tool in tools]
     if not functions:
         return turns, {}
     if traits.lists_tools:
         return turns, {"tools": [{"type": "function", "function": function} for function in functions]}
-    instructions = _instructions(functions, call_format)
-    if turns[0]["role"] in ("system", "developer"):
-        instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
-    return [{"role": "system", "content": instructions}, *turns], {}
+    return _instructed(turns, functions, call_format), {}
 
 
-def _described(function: Json) -> Json:
-    """A function with all the fields that templates take for granted, and none that is not for the model."""
-    parameters = parameters_of(function) or {"type": "object", "properties": {}}
+def _as_given(function: Json) -> Json:
+    """`strict` is for the grammar, not for the model."""
+    return {key: value for key, value in function.items() if key != "strict"}
+
+
+def _plain(function: Json) -> Json:
+    """A function with all the fields that templates take for granted, and no others."""
+    parameters = _without_null_types(parameters_of(function)) or {"type": "object", "properties": {}}
     return {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
+
+
+def _without_null_types(schema: Any) -> Any:
+    """`"type": ["string", "null"]` as OpenAPI spells it. Hermes's and Command R+'s templates recurse for ever on it."""
+    if not isinstance(schema, dict):
+        return schema
+    plain = {key: _without_null_types(value) for key, value in schema.items()}
+    if isinstance(types := plain.get("type"), list) and "null" in types:
+        others = [name for name in types if name != "null"]
+        plain |= {"type": others[0] if len(others) == 1 else others, "nullable": True}
+    return plain
+
+
+def _instructed(turns: list[Json], functions: Sequence[Json], call_format: CallFormat) -> list[Json]:
+    """The conversation with an opening that tells of the functions, for a template that does not."""
+    traits, instructions = call_format.template, _instructions(call_format)
+    if traits.tools_in_system:
+        instructions, listed = f"You can call functions. {instructions}", {"tools": as_json(functions)}
+    else:
+        instructions, listed = _LISTING.format(tools="\n".join(map(as_json, functions))) + instructions, {}
+    if turns[0]["role"] in ("system", "developer"):
+        instructions, turns = f"{turns[0]['content']}\n\n{instructions}", turns[1:]
+    if traits.refuses_system and turns and turns[0]["role"] == "user":
+        return [turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}, *turns[1:]]
+    return [{"role": "system", "content": instructions, **listed}, *turns]
 
 
 def _linked(messages: Sequence[Json], call_format: CallFormat) -> Iterator[Json]:
@@ -100,7 +129,7 @@ def _with_calls(turn: Json, call_format: CallFormat) -> Json:
     if traits.content_hides_calls:
         return turn | {"content": ""}
     if traits.content_is_thought and turn["content"]:
-        thoughts = {key: f"{turn[key]}\n{turn['content']}" for key in _THOUGHTS if turn.get(key)}
+        thoughts = {key: f"{turn[key]}\n{turn['content']}" for key in REASONING_KEYS if turn.get(key)}
         return turn | thoughts | ({"content": ""} if thoughts else {})
     return turn
 
@@ -126,10 +155,20 @@ def _results_as_text(turns: Sequence[Json]) -> list[Json]:
     return shaped
 
 
-def _instructions(functions: Sequence[Json], call_format: CallFormat) -> str:
+def _alternating(turns: Sequence[Json]) -> list[Json]:
+    """The conversation with each run of the user's turns as one, as Gemma's templates demand."""
+    joined: list[Json] = []
+    for turn in turns:
+        if joined and joined[-1]["role"] == turn["role"] == "user":
+            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{turn['content']}"}
+        else:
+            joined.append(turn)
+    return joined
+
+
+def _instructions(call_format: CallFormat) -> str:
     example = written_calls([{"name": "...", "arguments": {"...": "..."}}], call_format)
     return _INSTRUCTIONS.format(
-        tools="\n".join(map(as_json, functions)),
         manner=" as JSON" if call_format.envelope else "",
         example=example.replace('{"...": "..."}', "{...}"),
     )
