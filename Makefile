@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in a local virtual environment. See docs/development.md.
+# Every target but the GPU's sets up what it needs, in a local virtual environment. See docs/development.md.
 
 PYTHON ?= python3
 VENV := .venv
@@ -11,19 +11,44 @@ endif
 
 PROMPT := Write a Python function that checks whether a number is prime, and explain how it works.
 ARGS :=
+COMMA := ,
 
 # The prompt travels unexpanded and through the environment, so that neither make nor the shell interprets it.
 override PROMPT := $(value PROMPT)
 export PROMPT
 MAKEOVERRIDES :=
 
-.PHONY: run test lint format clean
+.PHONY: run test test-gpu bench-gpu lint format clean
 
 run: $(VENV)/.built
 	@$(BIN)/foredraft generate $(ARGS) -- "$$PROMPT"
 
 test: $(VENV)/.dev
 	@$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# These two use $(PYTHON) as it is, and no network. If it lacks Foredraft, its own build tools make a copy in build/gpu.
+GPU_SITE := $(CURDIR)/build/gpu/site
+ifneq ($(filter test-gpu bench-gpu,$(MAKECMDGOALS)),)
+GPU_BUILD := $(shell $(PYTHON) -c 'from foredraft.backends.cpu import CpuBackend' 2>/dev/null || echo gpu-build)
+endif
+GPU_PYTHON = $(if $(GPU_BUILD),PYTHONPATH="$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" )HF_HUB_OFFLINE=1 $(PYTHON)
+
+# Compiling takes most of the time, so each core gets a worker. Each also takes GPU memory, hence the limit.
+test-gpu: $(GPU_BUILD)
+	$(call require,$(PYTHON) -c 'import hypothesis; import xdist',$(PYTHON) lacks test tools: pip install pytest-xdist hypothesis)
+	@$(GPU_PYTHON) -m pytest --gpu --numprocesses logical --maxprocesses 16 --dist loadgroup -rfEs --durations 5 \
+		tests/triton_backend tests/transformers_backend $(ARGS)
+
+bench-gpu: $(GPU_BUILD)
+	@$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+.PHONY: gpu-build
+gpu-build:
+	$(call require,$(PYTHON) -c 'import nanobind; import scikit_build_core',$(PYTHON) has neither Foredraft nor its build tools: pip install ".[gpu$(COMMA)transformers]" or set PYTHON)
+	$(require_compiler)
+	@echo "Building Foredraft in build/gpu" >&2
+	@$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --disable-pip-version-check \
+		--config-settings build-dir=build/gpu/cmake --upgrade --target "$(GPU_SITE)" . >&2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

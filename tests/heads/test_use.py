@@ -13,7 +13,7 @@ from foredraft.drafters import heads
 from foredraft.loading import heads as loading
 from tests.gguf.cases import CASES
 from tests.heads.cases import TARGETS, TEXT, random_tensors, recorded, write_case, write_head, write_target
-from tests.heads.test_oracles import attached
+from tests.heads.drafting import attached
 from tests.native.models import assert_same_bits, read_tensors, write_tensors
 from tests.support.checkpoints import write_checkpoint
 

@@ -9,7 +9,7 @@ from foredraft.checkpoint import open_checkpoint
 from foredraft.core import ROOT, SHORTLIST_RUN, Feed
 from tests.families.cases import CASES
 from tests.heads.cases import TARGETS, TEXT, recorded, write_case
-from tests.heads.test_oracles import attached, drafts
+from tests.heads.drafting import attached, drafts
 from tests.native.models import assert_same_bits
 from tests.triton_backend.graphs import ON_GPU, assert_near, joined, story, text_of
 

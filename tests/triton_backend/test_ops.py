@@ -10,11 +10,18 @@ import torch
 from foredraft.checkpoint.dtypes import COMMON_BLOCKS, RARE_BLOCKS, to_float32
 from foredraft.core import Feed
 from foredraft.models.graph import Activation, Op, Rotation, Steps, Vector
-from tests.support.gguf_files import random_blocks
 from tests.triton_backend.graphs import DTYPES, VOCABULARY, assert_near, both_executors, graph_of, joined, story
 
 WIDTH = 84
 ROTATION = Rotation(14, (1.0, 0.3, 0.05, 0.01, 0.002), scale=1.2)
+
+
+def random_blocks(*arguments, **keywords):
+    """A GPU's machine may lack the gguf package, which should cost only the tests that need it."""
+    pytest.importorskip("gguf")
+    from tests.support import gguf_files
+
+    return gguf_files.random_blocks(*arguments, **keywords)
 
 
 def vector(size, name="v"):

@@ -111,6 +111,8 @@ def test_a_draft_model_keeps_the_rows_that_it_guessed_right(loaded, monkeypatch)
     "options", [{"repetition_penalty": 1.5}, {"regex": "[ab]{2}7"}, {"logprobs": 2}], ids=lambda options: min(options)
 )
 def test_other_options_still_work(loaded, plain, options):
+    if "regex" in options:
+        pytest.importorskip("llguidance")
     options = SAMPLED | options | {"max_tokens": 3}
     assert generate(loaded("itself"), lookahead=2, **options).token_ids == plain(**options)
 
