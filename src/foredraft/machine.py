@@ -36,6 +36,11 @@ class Job:
     local_size: int
 
 
+def working_bytes(device: str) -> int:
+    """What to keep free on a device beside a model's weights, for a pass's values and the start of a KV cache."""
+    return 1_000_000_000 if device.startswith("cuda") else WORKING_BYTES
+
+
 def job() -> Job:
     rank, size, local_rank, local_size = (
         _integer(os.environ.get(name, "")[:9]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")

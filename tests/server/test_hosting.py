@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from itertools import groupby
 from unittest import mock
 
+import ollama
 import openai
 import pytest
 
@@ -131,6 +132,19 @@ def test_the_least_recently_used_model_makes_room_and_its_memory_comes_back():
 def test_a_cache_budget_counts_even_while_it_is_empty():
     with shelf_of(7, a=3, b=3) as (server, _):
         assert [text(server, name) for name in "ab"] == ["aaa", "bbb"] and loaded(server) == {"b"}
+
+
+def test_a_gpu_keeps_as_much_free_as_its_backends_demand(monkeypatch):
+    monkeypatch.setattr(Shelved, "device", "cuda:0")
+    with shelf_of(8.5, a=3, b=3) as (server, _):  # on a CPU, both would stay
+        assert [text(server, name) for name in "ab"] == ["aaa", "bbb"] and loaded(server) == {"b"}
+
+
+def test_a_request_to_unload_a_model_does_not_load_it():
+    with shelf_of(10, a=1, b=1) as (server, shelf):
+        for path in ("/api/generate", "/api/chat"):
+            assert server.fetch(path, {"model": "a", "keep_alive": 0}).status == 400
+        assert shelf.loads == []
 
 
 def test_memory_that_another_program_takes_is_not_counted_on():
@@ -318,6 +332,35 @@ def test_an_unloaded_model_is_freed_and_gives_the_same_text_when_it_is_back(mode
         text(server, "m0")
         assert loaded(server) == {"m0"} and [reference() for reference in references] == [None] * 3
         assert server.chat(model="first", seed=1, max_tokens=8).choices == before
+
+
+def test_on_triton_a_model_is_sized_and_placed_as_that_backend_loads_it(model, other):
+    pytest.importorskip("triton")
+    offers = real_offers(model, other, backend="triton", dtype="float16", draft="none")
+    with LLM(model, backend="triton", dtype="float16", draft="none") as alone, serving_offers(offers) as server:
+        in_float32 = (model / "model.safetensors").stat().st_size
+        assert offers[0].listing.weight_bytes == pytest.approx(in_float32 / 2, rel=0.05)
+        assert text(server, "m0") == alone.generate("Hello", seed=1, max_tokens=3).text
+
+
+def test_on_triton_a_model_is_charged_to_the_gpu(model, monkeypatch):
+    pytest.importorskip("triton")
+    place = pytest.importorskip("torch").device("cuda", 1)
+    monkeypatch.setattr("foredraft.backends.triton.loader.DeviceQueue", mock.Mock())
+    monkeypatch.setattr("foredraft.backends.triton.loader.Device.named", lambda name: mock.Mock(place=place))
+    monkeypatch.setattr("foredraft.backends.cuda.free_gpu_memory", {place: 7 * GB}.get)
+    (offered,) = real_offers(model, backend="triton")
+    assert (offered.device, offered.settings.device, offered.free_memory()) == ("cuda:1", "cuda:1", 7 * GB)
+
+
+def test_ollamas_listing_says_what_each_model_is(model, other, server):
+    def details(server):
+        listed = ollama.Client(server.url).list().models
+        return {(each.details.family, each.details.format, each.details.quantization_level) for each in listed}
+
+    assert details(server) == {("llama", "safetensors", "F32")}
+    with serving_offers(real_offers(model, other, weights="int8")) as several:
+        assert details(several) == {("llama", "safetensors", "INT8")}
 
 
 def test_the_caches_of_models_that_fit_together_share_what_is_left(model, other, monkeypatch):

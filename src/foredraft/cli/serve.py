@@ -45,7 +45,7 @@ class _ServedModelFlags(ModelFlags):
     ] = (DEFAULT_MODEL,)  # type: ignore[assignment]
 
     def load(self) -> "Session":
-        """The last model."""
+        """Load the model for a rank that only follows rank 0."""
         from foredraft.loading import load
 
         return load(self.model[-1], self.settings())
@@ -87,7 +87,7 @@ def serve(
         raise typer.BadParameter("give printable ASCII with no spaces", param_hint="'--api-key'")
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ForedraftError(f"serve needs {missing[0]}; {how_to_install('serve')}")
-    from foredraft.server import Server, Settings, SingleHost, SwappingHost, bind, is_loopback, offer
+    from foredraft.server import Server, Settings, SingleHost, SwappingHost, bind, is_loopback, load_now, offer
 
     names = _names_by_model(model.model, served_model_name or [])
     if len(names) > 1 and (model.tensor_parallel or 1) > 1:
@@ -111,8 +111,9 @@ def serve(
         )
         models: Host
         if len(names) == 1:
-            prepare(session := loaded.enter_context(model.load()))
-            models = SingleHost(session, names[model.model[-1]], settings)
+            session, details = load_now(model.model[-1], model.settings())
+            prepare(loaded.enter_context(session))
+            models = SingleHost(session, names[model.model[-1]], settings, details)
         else:
             models = SwappingHost([offer(each, names[each], model.settings(), prepare) for each in names], settings)
         sys.setswitchinterval(_SWITCH_SECONDS)

@@ -8,16 +8,37 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.checkpoint import Checkpoint
 from foredraft.checkpoint.layout import OLLAMA_PREFIX
 from foredraft.drafters import PredictionSource
 from foredraft.engine.session import Session
 from foredraft.errors import shown
+from foredraft.loading.placement import Placement
 from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
 from foredraft.server.settings import Settings
 from foredraft.server.worker import Worker
 
 _MOST_SUGGESTED = 8
+
+
+@dataclass(frozen=True)
+class Details:
+    """What front ends show beside a model's name."""
+
+    family: str = "unknown"
+    file_format: str = ""
+    precision: str = ""
+    """The type of most of its weights, such as Q4_K or BF16."""
+
+    @classmethod
+    def of(cls, placement: Placement) -> Details:
+        origin = placement.origin
+        declared = (origin.config.get(key) for key in ("dtype", "torch_dtype"))  # a composite model may have several
+        stored = next((dtype for dtype in declared if isinstance(dtype, str)), "")
+        precision = stored.replace("float", "f") if placement.weights == "original" else placement.weights
+        file_format = "gguf" if isinstance(origin, Checkpoint) and origin.gguf_file else "safetensors"
+        return cls(origin.config.text("model_type", default=cls.family), file_format, precision.upper())
 
 
 @dataclass(eq=False)
@@ -30,6 +51,7 @@ class Listing:
     """Memory may cut it short once the model is loaded."""
     parameters: int
     weight_bytes: int
+    details: Details = Details()
     loaded: bool = False
     """Whether a request gets it at once. One that is loaded but due to be unloaded does not count."""
     has_chat_template: bool | None = None
@@ -74,19 +96,18 @@ class Host(ABC):
     """The names, the queue and the metrics of a server. Call it from the event loop only."""
 
     def __init__(self, listings: Sequence[Listing], settings: Settings) -> None:
-        """The last listing is the default."""
+        """A request that names no model gets the last of the `listings`."""
         self.metrics = Metrics(lambda: self.worker.occupancy())
         self.worker: Worker = Worker(self.metrics, settings.max_queue, max(each.parameters for each in listings))
         self._listings = {name: listing for listing in listings for name in listing.names}
         self.names = tuple(self._listings)
-        self.default = listings[-1].names[0]
-        """The name of the model for a request that gives none."""
+        self._default_name = listings[-1].names[0]
         self._defaults = settings.defaults
 
     def resolve(self, name: str | None) -> str:
         """The one of `names` that a request means, or a 404. This is all that is ever done with a client's name."""
         if not name or name in self._listings:
-            return name or self.default
+            return name or self._default_name
         if known := next((known for known in self.names if _bare(known) == _bare(name)), None):
             return known
         choices = " or ".join(self.names) if len(self.names) <= _MOST_SUGGESTED else "one that /v1/models lists"
@@ -94,7 +115,7 @@ class Host(ABC):
         raise ApiError(message, 404, code="model_not_found", param="model")
 
     def listing(self, name: str | None) -> Listing:
-        """This never loads a model."""
+        """What is known of the model that a request means, without loading it."""
         return self._listings[self.resolve(name)]
 
     def check_health(self) -> None:
@@ -123,9 +144,11 @@ class Host(ABC):
 class SingleHost(Host):
     """A host of one model, which is loaded already and stays so."""
 
-    def __init__(self, session: Session, names: tuple[str, ...], settings: Settings) -> None:
+    def __init__(
+        self, session: Session, names: tuple[str, ...], settings: Settings, details: Details | None = None
+    ) -> None:
         model = session.engine.target
-        listing = Listing(names, session.max_context, model.parameters, model.weight_bytes)
+        listing = Listing(names, session.max_context, model.parameters, model.weight_bytes, details or Details())
         super().__init__([listing], settings)
         self._session = session
         self._welcome(listing, session)

@@ -12,7 +12,7 @@ from foredraft.engine.session import Session
 from foredraft.errors import ForedraftError, ModelError
 from foredraft.server.offers import Footprint, Offer
 
-_WITH_DRAFTS = 1.3
+_WEIGHTS_WITH_DRAFTS = 1.3
 """A guess at a model's memory with its drafts, over that of its weights. An int4 copy adds about this."""
 
 
@@ -20,6 +20,7 @@ class Ledger:
     def __init__(self, offers: Sequence[Offer]) -> None:
         """The `offers` are all on one device."""
         self._offers = offers
+        self._working_bytes = machine.working_bytes(offers[0].device)
         self._loaded: dict[Offer, tuple[Session, Footprint]] = {}
         self._empty = self._free()
         """The free memory when no model was last loaded."""
@@ -37,12 +38,12 @@ class Ledger:
 
     def share(self) -> int:
         """Each model's cache budget if all of them are to be loaded together."""
-        taken = sum(_WITH_DRAFTS * offer.listing.weight_bytes + machine.WORKING_BYTES for offer in self._offers)
+        taken = sum(_WEIGHTS_WITH_DRAFTS * offer.listing.weight_bytes + self._working_bytes for offer in self._offers)
         return self._offers[0].settings.cache_budget(max(int(self.capacity() - taken), 0) // len(self._offers))
 
     def check_could_fit(self, offer: Offer) -> None:
         """So that no model is unloaded for one that would not fit even alone."""
-        needed = offer.listing.weight_bytes + machine.WORKING_BYTES
+        needed = offer.listing.weight_bytes + self._working_bytes
         most = max(self.capacity(), self._free() + sum(other.listing.weight_bytes for other in self._loaded))
         if needed > most:
             raise ModelError(
@@ -54,7 +55,7 @@ class Ledger:
         """For a model that is loaded, by its footprint. For one that is not, by the least that this can be."""
         claimed = sum(footprint.fixed + footprint.cache for _, footprint in self._loaded.values())
         if offer not in self._loaded:
-            claimed += offer.listing.weight_bytes + machine.WORKING_BYTES + self.share()
+            claimed += offer.listing.weight_bytes + self._working_bytes + self.share()
         return claimed <= self.capacity()
 
     def enter(self, offer: Offer, session: Session, footprint: Footprint) -> None:

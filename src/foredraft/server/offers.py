@@ -15,11 +15,11 @@ from foredraft.loading.assembly import load_target, start
 from foredraft.loading.drafts import place_named_drafts
 from foredraft.loading.placement import Backends
 from foredraft.models import graph_for
-from foredraft.server.hosting import Listing
+from foredraft.server.hosting import Details, Listing
 
 _LEAST_CONTEXT = 16_384
 """The tokens that a model needs cache for, unless `max_context` says otherwise."""
-_WITH_DRAFTS = 1.25
+_CACHE_WITH_DRAFTS = 1.25
 """Drafts keep their caches in the target's budget."""
 
 
@@ -55,24 +55,26 @@ class Offer:
     def free_memory(self) -> int | None:
         if self.device == "cpu":
             return machine.available_memory()
-        from torch import cuda
+        import torch
 
-        unused = cuda.memory_reserved(self.device) - cuda.memory_allocated(self.device)
-        return int(cuda.mem_get_info(self.device)[0] + unused)
+        from foredraft.backends.cuda import free_gpu_memory
+
+        return free_gpu_memory(torch.device(self.device))
 
     def load(self, capacity: int, share: int) -> tuple[Session, Footprint]:
-        """Its cache gets `share` bytes, or more if its context needs that, but no more than it would get if it were
-        alone in `capacity`.
+        """Load the model and its drafts, with `share` bytes of cache, or more if its context needs that.
+
+        The cache is never larger than it would be if the model had all of `capacity` to itself.
         """
-        before, fixed = self.free_memory() or 0, 0
+        before, fixed, working = self.free_memory() or 0, 0, machine.working_bytes(self.device)
         loader = load_target(self.source, self.settings, Backends(self.settings))
         tokens = self.settings.max_context or min(loader.placement.max_context, _LEAST_CONTEXT)
-        least = int(_WITH_DRAFTS * loader.running.model.cache_bytes(tokens))
+        least = int(_CACHE_WITH_DRAFTS * loader.running.model.cache_bytes(tokens))
 
         def budget(available: int | None) -> int:
             nonlocal fixed
-            fixed = max(self.listing.weight_bytes, before - (available or 0)) + machine.WORKING_BYTES
-            alone = self.settings.cache_budget(max(capacity - fixed + machine.WORKING_BYTES, 0))
+            fixed = max(self.listing.weight_bytes, before - (available or 0)) + working
+            alone = self.settings.cache_budget(max(capacity - fixed + working, 0))
             return self.settings.cache_bytes or min(alone, max(share, least))
 
         session = start(replace(loader, settings=_BudgetedSettings(**vars(self.settings), budget=budget)))
@@ -81,13 +83,16 @@ class Offer:
 
 
 def offer(source: str, names: tuple[str, ...], settings: Settings, prepare: Callable[[Session], None]) -> Offer:
-    """Raises whatever can be found wrong without reading the weights."""
+    """Check, place and size a model without reading its weights."""
     backends = Backends(settings)
     checkpoint = open_checkpoint(source, settings.revision, adapter=settings.adapter)
     placement = backends.place_target(checkpoint)
     place_named_drafts(settings, backends, placement)
     device = placement.device or "cpu"
-    if placement.device is None:
+    if placement.triton:
+        device, weight_bytes = str(backends.triton.device.place), backends.triton.memory_needed(checkpoint)
+        parameters = graph_for(checkpoint.config).parameters
+    elif placement.device is None:
         weight_bytes = backends.native.memory_needed(checkpoint, placement.weights)
         parameters = graph_for(checkpoint.config).parameters
     else:
@@ -98,8 +103,14 @@ def offer(source: str, names: tuple[str, ...], settings: Settings, prepare: Call
     context = min(settings.max_context or placement.max_context, placement.max_context)
     # Left to itself, a model would go to the CPU whenever others had filled the GPU.
     settings = replace(settings, device=device, max_context=settings.max_context and context)
-    listing = Listing(names, context, parameters, weight_bytes)
+    listing = Listing(names, context, parameters, weight_bytes, Details.of(placement))
     return Offer(listing, _pinned(source), settings, device if "cuda" in device else "cpu", prepare)
+
+
+def load_now(source: str, settings: Settings) -> tuple[Session, Details]:
+    """Load a server's only model, which has all the memory to itself."""
+    loader = load_target(source, settings, Backends(settings))
+    return start(loader), Details.of(loader.placement)
 
 
 def _pinned(source: str) -> str | Path:

@@ -111,6 +111,11 @@ class ReasoningFields(Fields):
     reasoning_effort: str | None = None
     max_reasoning_tokens: Count | None = None
 
+    @field_validator("reasoning_effort")
+    @classmethod
+    def _chosen(cls, effort: str) -> str | None:
+        return None if effort in ("", "default") else effort  # a blank in a settings form, and Groq's word for one
+
     def thinking_options(self, effort: str | None = None, budget: int | None = None) -> dict[str, Any]:
         """These fields as keywords of `LLM.generate`. A protocol's own `effort` and `budget` come first."""
         return {

@@ -75,3 +75,22 @@ def test_effort_a_budget_and_continuing(parrot):
     begun = [*QUESTION, {"role": "assistant", "content": "It will"}]
     assert ask(parrot, "It will rain.", messages=begun, continue_final_message=True).content == " rain."
     assert ask(parrot, "It will rain.", messages=begun).content == "It will rain."
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"suffix": "The end."},
+        *({"reasoning_effort": effort} for effort in ("", "default")),
+        *({"reasoning_format": form} for form in ("", "raw", "deepseek-legacy")),
+    ],
+    ids=str,
+)
+def test_fields_that_the_first_release_ignored_still_change_nothing(parrot, extra):
+    expected = texts(ask(parrot, ANSWERING)), parrot.prompt
+    assert (texts(ask(parrot, ANSWERING, **extra)), parrot.prompt) == expected
+
+
+@pytest.mark.parametrize("form", ["auto", "deepseek", "parsed", "hidden"])
+def test_other_servers_words_for_keeping_thoughts_out_of_the_content(parrot, form):
+    assert ask(parrot, ANSWERING, reasoning_format=form).content == "Rain at noon."

@@ -1,10 +1,15 @@
 import json
+import threading
+import time
+from contextlib import closing
 
 import ollama
 import pytest
 
+from foredraft.engine.session import Session
+from foredraft.server.turns import Turns
 from tests.server.protocols.clients import ANSWERING, CALLING, CALLS, has_whole_loop, thinking
-from tests.server.servers import strict_json
+from tests.server.servers import PATIENCE, strict_json
 from tests.server.templates import TOOLS
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
@@ -141,3 +146,31 @@ def test_a_front_end_finds_the_models(parrot):
     assert caught.value.status_code == 404
     with pytest.raises(ollama.ResponseError, match="there is no POST /api/pull"):
         client.pull("another")
+
+
+def test_learning_whether_a_model_thinks_holds_up_no_other_request(parrot, monkeypatch):
+    asked, may_answer = threading.Event(), threading.Event()
+    monkeypatch.setattr(Session, "thinks", property(lambda _: asked.set() or may_answer.wait(PATIENCE / 4)))
+    with closing(parrot.server.send("/api/show", {"model": "tiny"})) as showing:
+        assert asked.wait(PATIENCE) and parrot.server.fetch("/health").status == 200
+        may_answer.set()
+        assert "thinking" in json.load(showing.getresponse())["capabilities"]
+
+
+def test_roles_and_integers_are_read_as_loosely_as_ollama_reads_them(parrot):
+    parrot.reply = "One. Two."
+    fields = {"messages": [{"role": "User", "content": "Count"}], "stream": False}
+    response = parrot.server.fetch("/api/chat", fields | {"options": {"num_predict": 3.0, "top_k": 40.0}})
+    assert json.loads(response.text)["message"]["content"] == "One" and "user\nCount" in parrot.prompt
+    assert parrot.server.fetch("/api/chat", fields | {"options": {"top_k": 0.5}}).status == 400
+
+
+def test_results_without_ids_find_their_calls_without_a_search_of_them_all():
+    turns, start = Turns(), time.thread_time()
+    for name in ["weather"] * 50_000 + ["clock"] * 5000:
+        turns.call("", name, {})
+    for name in ["clock"] * 5000 + ["", "weather", "clock"]:
+        turns.answer("", "done", name)
+    assert time.thread_time() - start < 3
+    answered = [message.get("tool_call_id") for message in turns.messages()[1:]]
+    assert answered == [*(f"call_{number}" for number in range(50_001, 55_001)), "call_1", "call_2", None]

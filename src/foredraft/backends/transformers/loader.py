@@ -25,8 +25,6 @@ from foredraft.errors import ModelError, RequestError, one_line
 
 log = logging.getLogger("foredraft")
 
-_WORKING_BYTES = {"cuda": 1_000_000_000, "cpu": 200_000_000, "mps": 200_000_000}
-"""Kept free beside the weights, for activations, logits and the start of a KV cache."""
 _CHUNK_ROWS = 512
 """Prompt rows in one pass. PyTorch needs about this many to reach its full speed."""
 _GROWTH = {"cpu": Growth(free_rows=64, surcharge=1.6), "cuda": Growth(free_rows=64)}
@@ -135,7 +133,7 @@ class TransformersBackend:
         return self._outlines[checkpoint]
 
     def _needed(self, checkpoint: Checkpoint, device: torch.device, shards: int = 1) -> int:
-        return self._outline(checkpoint).weight_bytes // shards + _WORKING_BYTES[device.type]
+        return self._outline(checkpoint).weight_bytes // shards + machine.working_bytes(device.type)
 
 
 def _running(

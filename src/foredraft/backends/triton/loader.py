@@ -25,8 +25,6 @@ from foredraft.models.heads import Head
 
 TritonModel: TypeAlias = GraphModel[TritonExecutor]
 
-_WORKING_BYTES = 1_000_000_000
-"""Kept free on a GPU beside the weights, for a pass's values and the start of a KV cache."""
 _WIDEST_HEAD = 512
 _MOST_DRAFT_ROWS = 256
 
@@ -53,6 +51,10 @@ class TritonBackend:
             )
             weights = DeviceWeights(graph, tensors, self.device.place, dtype, {})
             return GraphModel(graph, TritonExecutor(graph, self.device, weights))
+
+    def memory_needed(self, checkpoint: Checkpoint) -> int:
+        """The bytes that a model's weights will take, judged from its config alone."""
+        return self._sized(graph_for(checkpoint.config), declared_dtypes(checkpoint))[1]
 
     def check_head_fits(self, head: Head, name: str) -> None:
         """Judged from the config alone, before the head downloads."""
@@ -95,12 +97,17 @@ class TritonBackend:
         )
 
     def _dtype_that_fits(self, name: str, graph: Graph, stored: Callable[[Matrix], Sequence[DType]]) -> torch.dtype:
+        dtype, weight_bytes = self._sized(graph, stored)
+        self._check_fits(name, weight_bytes)
+        return dtype
+
+    def _sized(self, graph: Graph, stored: Callable[[Matrix], Sequence[DType]]) -> tuple[torch.dtype, int]:
+        """The type that a model will run in, and the bytes of its weights."""
         dtype = self._dtype or self._own_dtype(
             each for m in graph.multiplied if m.role == "layer" for each in stored(m)
         )
         own = [matrix for matrix in graph.matrices if not (matrix is graph.head and graph.naming.tied)]
-        self._check_fits(name, sum(bytes_on_device(matrix, stored(matrix), dtype) for matrix in own))
-        return dtype
+        return dtype, sum(bytes_on_device(matrix, stored(matrix), dtype) for matrix in own)
 
     def _own_dtype(self, stored: Iterable[DType]) -> torch.dtype:
         """The type that all the layers are stored in. Otherwise bfloat16, in which no value can overflow."""
@@ -109,7 +116,7 @@ class TritonBackend:
         return torch.float32 if dtype == torch.bfloat16 and not self.device.is_gpu else dtype
 
     def _check_fits(self, name: str, weight_bytes: int) -> None:
-        needed = weight_bytes + (_WORKING_BYTES if self.device.is_gpu else machine.WORKING_BYTES)
+        needed = weight_bytes + machine.working_bytes(self.device.place.type)
         if (free := self.device.free_memory()) is not None and needed > free:
             raise ModelError(
                 f"{name} needs {machine.format_bytes(needed)} of memory on {self.device.place} and "

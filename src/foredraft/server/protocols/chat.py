@@ -21,7 +21,12 @@ from foredraft.server.schemas import MAX_MESSAGES, MAX_TOOLS, Alternatives, Func
 from foredraft.server.scores import scored_tokens, spelt
 from foredraft.text import TextStream, Tokenizer
 
-_LLAMA_SERVER_FORMATS = {"none": "inline", "auto": "separate", "deepseek": "separate"}
+_OTHERS_FORMATS = {
+    "": None,
+    **dict.fromkeys(("none", "deepseek-legacy", "raw"), "inline"),
+    **dict.fromkeys(("auto", "deepseek", "parsed", "hidden"), "separate"),
+}
+"""llama-server's and Groq's values of `reasoning_format`, by whether they leave thoughts in the content."""
 
 
 def routes(admission: Admission) -> APIRouter:
@@ -101,7 +106,6 @@ class ChatFields(ChoiceFields, ReasoningFields):
         "function_call": "use tool_choice",
         "audio": "this server gives only text",
         "web_search_options": "offer a search tool in tools",
-        "suffix": "send it to /v1/completions",
     }
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -122,7 +126,7 @@ class ChatFields(ChoiceFields, ReasoningFields):
     @field_validator("reasoning_format", mode="before")
     @classmethod
     def _in_our_words(cls, given: Any) -> Any:
-        return _LLAMA_SERVER_FORMATS.get(given, given) if isinstance(given, str) else given
+        return _OTHERS_FORMATS.get(given, given) if isinstance(given, str) else given
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

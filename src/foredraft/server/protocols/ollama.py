@@ -10,7 +10,7 @@ from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from foredraft.engine.request import Request
 from foredraft.results import Delta
@@ -50,9 +50,15 @@ DIALECT = Dialect(error_body, "POST /api/chat, /api/generate or /api/show, or GE
 
 
 class Options(LlamaSamplingFields):
-    """Those that say how to load a model, such as `num_ctx`, are left to the server's flags."""
+    """A request's `options`. Those that say how to load a model, such as `num_ctx`, are ignored."""
 
     num_predict: int | None = None
+
+    @field_validator("num_predict", "top_k", "seed", "repeat_last_n", mode="before")
+    @classmethod
+    def _as_integer(cls, given: Any) -> Any:
+        """Ollama takes 40.0 for 40, and a front end's slider may send that."""
+        return int(given) if isinstance(given, float) and given.is_integer() else given
 
 
 class OllamaFields(RequestFields, ReasoningFields, ConstraintFields):
@@ -78,6 +84,14 @@ class OllamaFields(RequestFields, ReasoningFields, ConstraintFields):
             raise ValueError('it must be true, false, or a level such as "low"')
         return think if isinstance(think, str) else "medium" if think else "none"
 
+    @model_validator(mode="after")
+    def _not_an_unloading(self) -> OllamaFields:
+        """Refused as the body is read, since admitting the request would load the model."""
+        if self.only_loads and self.keep_alive in (0, "0", "0s", "0m"):
+            remedy = "the server unloads a model when it needs the room"
+            raise unsupported("unloading by keep_alive", remedy, "keep_alive")
+        return self
+
     @property
     def choice_count(self) -> int:
         return 1
@@ -91,9 +105,13 @@ class OllamaFields(RequestFields, ReasoningFields, ConstraintFields):
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
 
+    @property
     @abstractmethod
-    def choices(self, model: Hosted) -> list[Request]:
-        """None, if the request only asks for the model to be loaded."""
+    def only_loads(self) -> bool:
+        """Whether there is no prompt, which is how Ollama's clients ask for a model to be loaded."""
+
+    @abstractmethod
+    def choices(self, model: Hosted) -> list[Request]: ...
 
     @abstractmethod
     def placed(self, content: str, more: Json) -> Json:
@@ -120,6 +138,11 @@ class Message(Fields):
     tool_name: str = ""
     tool_call_id: str = ""
 
+    @field_validator("role", mode="before")
+    @classmethod
+    def _in_any_case(cls, role: Any) -> Any:
+        return role.lower() if isinstance(role, str) else role
+
     def add_to(self, turns: Turns) -> None:
         if self.role == "tool":
             turns.answer(self.tool_call_id, self.content, self.tool_name)
@@ -136,9 +159,11 @@ class ChatFields(OllamaFields):
     messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)] = Field([])
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = Field([])
 
+    @property
+    def only_loads(self) -> bool:
+        return not self.messages
+
     def choices(self, model: Hosted) -> list[Request]:
-        if not self.messages:
-            return []
         turns = Turns()
         for message in self.messages:
             message.add_to(turns)
@@ -165,9 +190,11 @@ class GenerateFields(OllamaFields):
     template: str = ""
     raw: bool = False
 
+    @property
+    def only_loads(self) -> bool:
+        return not (self.prompt or self.suffix)
+
     def choices(self, model: Hosted) -> list[Request]:
-        if not (self.prompt or self.suffix):
-            return []
         if self.raw or self.suffix or self.template or not model.session.has_chat_template:
             if self.system:
                 raise unsupported("system without a chat template", "put its text in the prompt", "system")
@@ -183,11 +210,9 @@ class GenerateFields(OllamaFields):
 
 
 def prepare(fields: OllamaFields, model: Hosted) -> Exchange | Json:
-    if choices := fields.choices(model):
-        return OllamaExchange(fields, model, choices)
-    if fields.keep_alive in (0, "0", "0s", "0m"):
-        raise unsupported("unloading by keep_alive", "the server unloads a model when it needs the room", "keep_alive")
-    return _head(fields) | fields.placed("", {}) | {"done": True, "done_reason": "load"}
+    if fields.only_loads:
+        return _head(fields) | fields.placed("", {}) | {"done": True, "done_reason": "load"}
+    return OllamaExchange(fields, model, fields.choices(model))
 
 
 class OllamaExchange(Exchange):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from datetime import datetime, timezone
 
@@ -17,8 +18,6 @@ from foredraft.server.hosting import Listing
 OLLAMA_VERSION = "0.13.4"
 """Clients choose their features by Ollama's version, and some refuse an old one."""
 
-_FAMILY = "foredraft"
-"""Clients find the context's size under the family's name."""
 _NEVER = "2100-01-01T00:00:00Z"
 
 
@@ -58,12 +57,13 @@ def routes(admission: Admission) -> APIRouter:
         able = {"completion": True, "tools": listing.has_chat_template is not False}
         if listing.loaded:
             async with host.use(name) as model:
-                able |= {"insert": model.session.fills_in, "thinking": model.session.thinks}
+                thinks = await asyncio.to_thread(lambda: model.session.thinks)  # the first time, it runs the template
+                able |= {"insert": model.session.fills_in, "thinking": thinks}
         facts = {
-            "general.architecture": _FAMILY,
+            "general.architecture": listing.details.family,
             "general.basename": name,
             "general.parameter_count": listing.parameters,
-            f"{_FAMILY}.context_length": listing.max_context,
+            f"{listing.details.family}.context_length": listing.max_context,
         }
         return json_response(
             dict.fromkeys(("modelfile", "parameters", "template"), "")
@@ -77,5 +77,14 @@ def routes(admission: Admission) -> APIRouter:
 def _details(listing: Listing) -> Json:
     millions = listing.parameters / 1e6
     size = f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.2f}M"
-    unknown = dict.fromkeys(("parent_model", "format", "quantization_level"), "")
-    return {"details": unknown | {"family": _FAMILY, "families": [_FAMILY], "parameter_size": size}}
+    details = listing.details
+    return {
+        "details": {
+            "parent_model": "",
+            "format": details.file_format,
+            "family": details.family,
+            "families": [details.family],
+            "parameter_size": size,
+            "quantization_level": details.precision,
+        }
+    }
