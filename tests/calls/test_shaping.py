@@ -1,5 +1,6 @@
 import copy
 import re
+import time
 
 from foredraft.chat.calls import CallParser, shape_chat
 from tests.calls.support import QUESTION, Template, tool, turn
@@ -75,3 +76,19 @@ def test_a_turn_may_have_a_thought_and_a_remark_where_the_template_takes_only_on
 def test_a_template_that_insists_on_a_thought_gets_an_empty_one():
     check = "{% if message.reasoning_content is undefined %}{{ raise_exception('think') }}{% endif %}{% for call"
     assert "Oslo" in Template(SOURCES["hermes"].replace("{% for call", check)).text(CHAT, TOOLS)
+
+
+def test_pairing_a_result_does_not_search_every_call():
+    calls = turn([("weather", {})] * 50_000 + [("clock", {})] * 5000)
+    results = [{"role": "tool", "name": name, "content": ""} for name in ["clock"] * 5000 + ["weather", "clock"]]
+    call_format, start = template("hermes").format, time.thread_time()
+    (_, _, *paired, spare), _ = shape_chat([QUESTION, calls, *results], TOOLS, call_format)
+    assert time.thread_time() - start < 5
+    assert [each["tool_call_id"] for each in paired] == [f"call_{n}" for n in [*range(50_000, 55_000), 0]]
+    assert spare["tool_call_id"] not in {each["tool_call_id"] for each in paired}
+
+
+def test_a_run_of_user_turns_is_joined_without_copying_it_again_for_each():
+    call_format, start = Template(chat(preamble="")).format, time.thread_time()
+    (joined,), _ = shape_chat([{"role": "user", "content": "a" * 1998}] * 10_000, [], call_format)
+    assert time.thread_time() - start < 5 and len(joined["content"]) == 2000 * 10_000 - 2

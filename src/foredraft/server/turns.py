@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,11 +21,6 @@ class Turns:
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
-        self._calls = 0
-        self._unanswered: dict[str, str] = {}
-        """The names of the latest turn's calls that have no result yet, by id."""
-        self._queues: defaultdict[str, deque[str]] = defaultdict(deque)
-        """The ids of that turn's calls in order, for each tool, and under "" for all. Some may have been answered."""
 
     def say(self, role: str, text: str) -> None:
         """Add text. An instruction that comes after the conversation has begun is given as the user's."""
@@ -41,20 +35,12 @@ class Turns:
             self._turn("assistant").thoughts.append(text)
 
     def call(self, call_id: str, name: str, arguments: Any) -> None:
-        self._calls += 1
-        call_id, calls = call_id or f"call_{self._calls}", self._turn("assistant").fields.setdefault("tool_calls", [])
-        if not calls:
-            self._unanswered.clear()
-            self._queues.clear()
-        calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
-        self._unanswered[call_id] = name
-        for key in {"", name}:
-            self._queues[key].append(call_id)
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").fields.setdefault("tool_calls", []).append(call)
 
     def answer(self, call_id: str, text: str, name: str = "") -> None:
-        """Add a call's result. One with no id answers the first open call, of the tool `name` if that is given."""
-        call_id = call_id or self._first_unanswered(name)
-        fields = {"tool_call_id": call_id, "name": self._unanswered.pop(call_id, name)}
+        """Add a call's result. The id or the name may be empty: the library pairs results with their calls."""
+        fields = {"tool_call_id": call_id, "name": name}
         self._turns.append(_Turn("tool", [text], fields={key: value for key, value in fields.items() if value}))
 
     def messages(self) -> list[Json]:
@@ -70,12 +56,6 @@ class Turns:
         if messages and messages[-1] == {"role": "assistant", "content": ""}:
             return messages[:-1], False
         return messages, bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-
-    def _first_unanswered(self, name: str) -> str:
-        queue = self._queues[name]
-        while queue and queue[0] not in self._unanswered:
-            queue.popleft()
-        return queue[0] if queue else ""
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -1,13 +1,11 @@
 import json
 import threading
-import time
 from contextlib import closing
 
 import ollama
 import pytest
 
 from foredraft.engine.session import Session
-from foredraft.server.turns import Turns
 from tests.server.protocols.clients import ANSWERING, CALLING, CALLS, has_whole_loop, thinking
 from tests.server.servers import PATIENCE, strict_json
 from tests.server.templates import TOOLS
@@ -163,14 +161,3 @@ def test_roles_and_integers_are_read_as_loosely_as_ollama_reads_them(parrot):
     response = parrot.server.fetch("/api/chat", fields | {"options": {"num_predict": 3.0, "top_k": 40.0}})
     assert json.loads(response.text)["message"]["content"] == "One" and "user\nCount" in parrot.prompt
     assert parrot.server.fetch("/api/chat", fields | {"options": {"top_k": 0.5}}).status == 400
-
-
-def test_results_without_ids_find_their_calls_without_a_search_of_them_all():
-    turns, start = Turns(), time.thread_time()
-    for name in ["weather"] * 50_000 + ["clock"] * 5000:
-        turns.call("", name, {})
-    for name in ["clock"] * 5000 + ["", "weather", "clock"]:
-        turns.answer("", "done", name)
-    assert time.thread_time() - start < 3
-    answered = [message.get("tool_call_id") for message in turns.messages()[1:]]
-    assert answered == [*(f"call_{number}" for number in range(50_001, 55_001)), "call_1", "call_2", None]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from foredraft.chat.calls.formats import CallFormat, Json
@@ -83,15 +84,21 @@ def _instructed(turns: list[Json], functions: Sequence[Json], call_format: CallF
 def _linked(messages: Sequence[Json], call_format: CallFormat) -> Iterator[Json]:
     """Copies of the messages, in which each call has an id, and each result has its call's id and name."""
     waiting: dict[str, str] = {}
+    queues: defaultdict[str | None, deque[str]] = defaultdict(deque)  # ids by the tool's name, and under None all
     for position, message in enumerate(messages):
         turn = {key: value for key, value in message.items() if key != "tool_calls"}
         if calls := message.get("tool_calls"):  # some templates take [] for a call
             ids = [acceptable_id(call.get("id") or f"call_{position}_{n}", call_format) for n, call in enumerate(calls)]
             turn["tool_calls"] = [call | {"id": id} for call, id in zip(calls, ids, strict=True)]
             waiting = {call["id"]: call["function"]["name"] for call in turn["tool_calls"]}
+            queues = defaultdict(deque, {None: deque(waiting)})
+            for id, tool in waiting.items():
+                queues[tool].append(id)
         elif turn["role"] == "tool":
-            namesakes = (id for id, name in waiting.items() if name == turn.get("name", name))
-            given = turn.get("tool_call_id") or next(namesakes, f"call_{position}")
+            namesakes = queues[str(turn["name"]) if "name" in turn else None]
+            while namesakes and namesakes[0] not in waiting:
+                namesakes.popleft()
+            given = turn.get("tool_call_id") or (namesakes[0] if namesakes else f"call_{position}")
             turn["tool_call_id"] = acceptable_id(str(given), call_format)
             if name := waiting.pop(turn["tool_call_id"], None):
                 turn.setdefault("name", name)
@@ -158,11 +165,9 @@ def _results_as_text(turns: Sequence[Json]) -> list[Json]:
 def _alternating(turns: Sequence[Json]) -> list[Json]:
     """The conversation with each run of the user's turns as one, as Gemma's templates demand."""
     joined: list[Json] = []
-    for turn in turns:
-        if joined and joined[-1]["role"] == turn["role"] == "user":
-            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{turn['content']}"}
-        else:
-            joined.append(turn)
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        joined += [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)}] if role == "user" else run
     return joined
 
 
