@@ -65,7 +65,8 @@ def graph_of(body, width, max_context=4096):
 def both_executors(graph, dtype=torch.float32, **given):
     given = {f"{name}.weight": tensor for name, tensor in given.items()}
     tensors, device = GraphTensors(graph, RandomWeights(graph, given), Config({}, "random")), Device.named("auto")
-    ours = TritonExecutor(graph, device, DeviceWeights(graph, tensors, device.place, dtype, {}))
+    with device.working():
+        ours = TritonExecutor(graph, device, DeviceWeights(graph, tensors, device.place, dtype, {}))
     return GraphModel(graph, ours), GraphModel(graph, ReferenceExecutor(graph, tensors))
 
 

@@ -52,7 +52,8 @@ def test_no_sum_is_atomic_and_any_rows_take_the_same_tensor_instruction(capabili
     for each in compiled(capability):
         assert not {"atom", "red"}.intersection(each["instructions"])
         if each["kernel"] == "multiply":
-            assert each["instructions"] == ["cp.async", "wgmma.mma_async" if capability == 90 else "mma.sync"], each
+            prefetches = ["cp.async"] * (each["case"] != "a product of a product")
+            assert each["instructions"] == [*prefetches, "wgmma.mma_async" if capability == 90 else "mma.sync"], each
 
 
 def test_but_for_products_every_bucket_runs_the_same_binaries(capability):

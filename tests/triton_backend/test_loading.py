@@ -1,12 +1,14 @@
 """Choosing the backend, and what it refuses."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 
 from foredraft import LLM, ModelError, RequestError
+from foredraft.backends.triton import loader
 from foredraft.backends.triton.device import Device
 from foredraft.cli.app import run
 from tests.support.checkpoints import write_checkpoint
@@ -37,6 +39,37 @@ def test_without_a_gpu_it_says_so(model, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(RequestError, match="needs NVIDIA GPU 0, and PyTorch finds none"):
+        LLM(model, backend="triton")
+
+
+def test_without_a_c_compiler_it_says_so(model, monkeypatch):
+    class Unbuilt:
+        @property
+        def active(self):
+            raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr(triton.runtime, "driver", Unbuilt())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9))
+    with pytest.raises(ModelError, match=r"Failed to find C compiler.*Python's headers"):
+        LLM(model, backend="triton")
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "error", "message"),
+    [
+        (torch, "zeros", RuntimeError("CUDA error: out of memory"), "ran out of memory; free some"),
+        (loader, "TritonExecutor", triton.OutOfResources(172_032, 101_376, "shared memory"), "more shared memory"),
+    ],
+    ids=["no room for a context", "a kernel that does not fit"],
+)
+def test_what_the_device_refuses_is_one_line(model, monkeypatch, owner, step, error, message):
+    def refuse(*arguments, **keywords):
+        raise error
+
+    monkeypatch.setattr(owner, step, refuse)
+    with pytest.raises(ModelError, match=message):
         LLM(model, backend="triton")
 
 

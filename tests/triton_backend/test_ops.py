@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from foredraft.backends.triton.compiler import Compiler
 from foredraft.checkpoint.dtypes import COMMON_BLOCKS, RARE_BLOCKS, to_float32
 from foredraft.core import Feed
 from foredraft.models.graph import Activation, Op, Rotation, Steps, Vector
@@ -81,6 +82,15 @@ BODIES = {
 
 def test_every_op_has_a_case():
     assert {type(op) for body in BODIES.values() for op in graph_of(body, WIDTH).ops} == set(get_args(Op))
+
+
+def test_a_tuple_inside_another_holds_only_tensors():
+    """Triton 3.6 loses the constants there, and so cannot compile the kernel."""
+    graphs = (graph_of(body, WIDTH) for body in BODIES.values())
+    launches = [each for g in graphs for each in Compiler(both_executors(g)[0].executor.resources, 16, 16).launches]
+    tuples = [argument for each in launches for argument in each.arguments if isinstance(argument, tuple)]
+    nested = [field for outer in tuples for inner in outer if isinstance(inner, tuple) for field in inner]
+    assert {type(field) for field in nested} == {torch.Tensor}
 
 
 @pytest.mark.parametrize("name", BODIES)

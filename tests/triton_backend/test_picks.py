@@ -1,5 +1,7 @@
 """The pick kernel against the host's logits pipeline, with the same noise."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +60,15 @@ def test_runners_up_come_in_order_and_under_their_own_ids(picked):
     pipeline, noise = LogitsPipeline(SamplingParams(temperature=1.0, top_k=3), [], frozenset(), 600), Noise(1).at(0)
     expected, _ = perturbed(pipeline.distribution(scores), noise, 0, 4)
     assert picked([scores[ids]], [(pipeline.rule, noise.coupling_key(0))], 4, ids) == [[*expected, NO_TOKEN]]
+
+
+def test_the_pick_among_a_heads_own_tokens_is_compiled_as_they_are_placed(monkeypatch):
+    accelerator, compiled = queue.DeviceQueue(device := Device.named("auto")), []
+    monkeypatch.setattr(device, "is_gpu", True)
+    monkeypatch.setattr(device, "working", nullcontext)
+    monkeypatch.setattr(accelerator, "warm_up", lambda width, ids: compiled.append((width, ids.tolist())))
+    accelerator.place(np.array([4, 9]))
+    assert compiled == [(2, [4, 9])]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

@@ -1,9 +1,13 @@
 """A recorded pass holds nothing of the batch that it was recorded on, and reads nothing that an earlier pass left."""
 
+import gc
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from foredraft.backends.triton import executor, inputs
+from foredraft.backends.triton import device, executor, inputs
 from foredraft.backends.triton.device import Device
 from foredraft.core import ROOT, Feed
 from tests.native.models import assert_same_bits
@@ -44,6 +48,32 @@ def test_a_recording_made_on_no_rows_serves_every_batch_of_its_bucket(counted, m
     spoil_buffers_before_each_pass(ours)
     assert_near(story(ours, 5), story(reference, 5))
     assert counted == {"recordings": 1, "replays": 3}
+
+
+def test_nothing_is_collected_and_nobody_else_records_during_a_capture(monkeypatch):
+    """CUDA abandons a capture if its thread frees a graph, or if any thread waits for the device."""
+    gpu, seen = Device.named("auto"), []
+    gpu.is_gpu = True
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=None))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda place: None)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *arguments, **keywords: nullcontext())
+
+    def look():
+        seen.append((gc.isenabled(), device._CAPTURING.locked()))
+
+    gpu.record([look])
+    look()
+    assert seen == [(False, True), (True, False)]
+
+
+def test_a_callers_inference_mode_may_end_between_passes():
+    with torch.inference_mode():
+        ours, reference = both_executors(graph_of(lambda net, x: x, WIDTH))
+        cache = ours.new_cache()
+        ours.forward([Feed(cache, [5], [6, 7], [ROOT, ROOT])])
+    cache.commit([1])
+    expected = reference.forward([Feed(reference.new_cache(), [5, 7, 8], want=[2])])
+    assert_near(joined(ours.forward([Feed(cache, [8], want=[0])])), joined(expected))
 
 
 def test_logits_outlive_the_next_pass():

@@ -75,8 +75,7 @@ class Compiler:
         """Launch the first op, or the first few as one kernel, since each launch costs microseconds. Says how many."""
         match upcoming:
             case [ops.Scale(out, x, float(factor), Value() as plus), ops.Norm() as norm, *_] if norm.x == out:
-                residual = rowwise.Residual(self._read(plus), self._write(out), factor)
-                self._normalize(norm, self._read(x), residual)
+                self._normalize(norm, self._read(x), self._read(plus), self._write(out), factor)
                 return 2
             case [ops.Rope() as keys, ops.Store() as store, ops.Rope() as queries] if (
                 store.keys == keys.out
@@ -93,7 +92,7 @@ class Compiler:
             case ops.Embed(out, table):
                 self._look_up(out, table)
             case ops.Norm(x=x):
-                self._normalize(op, self._read(x), None)
+                self._normalize(op, self._read(x))
             case ops.Linear():
                 self._linear(op)
             case ops.Rope():
@@ -161,7 +160,8 @@ class Compiler:
         cap: float | None = None,
     ) -> None:
         """`rows` is the most that there can be, or for an expert, how many it is likely to get."""
-        tile = tiling.product_tile(rows, piece.dtype, quantised=piece.planes.scales is not None)
+        input_bytes = x.parts.value * x.data.itemsize
+        tile = tiling.product_tile(rows, piece.dtype, input_bytes, quantised=piece.planes.scales is not None)
         adds = splits > 1 and tiling.adds_splits(self._bucket)
         lanes = matrix.experts or (1 if adds else splits)
         grid = triton.cdiv(rows, tile["ROWS"]), triton.cdiv(piece.outputs, tile["OUTPUTS"]), lanes
@@ -178,11 +178,13 @@ class Compiler:
             **tile,
         )
 
-    def _normalize(self, op: ops.Norm, x: Rows, residual: rowwise.Residual | None) -> None:
+    def _normalize(
+        self, op: ops.Norm, x: Rows, plus: Rows | None = None, summed: Rows | None = None, factor: float | None = None
+    ) -> None:
         runs, gain, bias = op.out.width // op.size, self._weights.vector(op.gain), self._weights.vector(op.bias)
         grid, tile = tiling.row_tile(self._bucket * runs, op.size, whole=True)
         sizes = {"RUNS": runs, "SIZE": op.size, "GAINS": op.size if gain is None else len(gain), "CENTRED": op.centred}
-        arguments = x, self._write(op.out), residual, gain, bias, float(op.epsilon), self._positions
+        arguments = x, self._write(op.out), plus, summed, factor, gain, bias, float(op.epsilon), self._positions
         self._launch(rowwise.normalize, grid, *arguments, **sizes, **tile)
 
     def _scale(

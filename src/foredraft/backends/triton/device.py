@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import subprocess
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,10 +17,11 @@ from numpy.typing import NDArray
 
 from foredraft import machine
 from foredraft.backends.cuda import free_gpu_memory
-from foredraft.errors import RequestError
+from foredraft.errors import ModelError, RequestError, one_line
 
 _MOST_DRAWN = 1 << 16
 """Tokens in one round. A full batch of the largest trees draws about a third as many."""
+_CAPTURING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Device:
         facts = torch.cuda.get_device_properties(index)
         if facts.major < 8:
             raise RequestError(f"the triton backend needs an Ampere GPU or a later one, not {facts.name}; drop backend")
+        _start_driver()
         return cls(torch.device("cuda", index), facts.multi_processor_count, facts.major)
 
     @property
@@ -80,12 +85,19 @@ class Device:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Kernels go to this device, and running out of its memory is a MemoryError."""
+        """Kernels go to this device, and running out of its memory is a MemoryError.
+
+        A tensor that was made in a caller's inference mode could not be written outside it, so that mode is left.
+        """
         try:
-            with torch.cuda.device(self.place) if self.is_gpu else np.errstate(all="ignore"):
+            place = torch.cuda.device(self.place) if self.is_gpu else np.errstate(all="ignore")
+            with place, torch.inference_mode(False):
                 yield
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
+        except RuntimeError as error:
+            # Only tensors have an error of their own. A context, a kernel's code and a graph take memory too.
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise MemoryError from error
+            raise
 
     def upload(self, integers: NDArray[np.int64], target: torch.Tensor) -> None:
         """Without waiting. PyTorch keeps the pinned copy until the device has read it."""
@@ -103,6 +115,29 @@ class Device:
             return run
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _undisturbed(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
+
+
+def _start_driver() -> None:
+    """Triton builds its bridge to CUDA from C source, when it is first used."""
+    try:
+        triton.runtime.driver.active.get_current_device  # noqa: B018
+    except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+        raise ModelError(
+            f"Triton cannot start ({one_line(error)}); it needs a C compiler, Python's headers and libcuda.so.1"
+        ) from error
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A capture fails if the collector frees a dropped model's graph, or if another capture waits for the device."""
+    with _CAPTURING:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 import torch
+import triton
 
 from foredraft import machine
 from foredraft.backends import Deployment
@@ -130,6 +131,11 @@ def _memory_for(name: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise ModelError(f"{name}: the device ran out of memory; free some, or use a smaller model") from None
+    except triton.OutOfResources as error:
+        raise ModelError(
+            f"{name}: a kernel needs more {error.name} than this GPU has ({error.required} against {error.limit}); "
+            "use a 16-bit dtype, or another backend"
+        ) from None
 
 
 def _check_attention(graph: Graph, name: str) -> None:

@@ -27,7 +27,10 @@ class DeviceQueue:
 
     def place(self, ids: Array) -> Array:
         with self._device.working():
-            return torch.tensor(ids, dtype=torch.int64, device=self._device.place)
+            placed = torch.tensor(ids, dtype=torch.int64, device=self._device.place)
+        if self._device.is_gpu:  # a pick among these is another kernel
+            self.warm_up(len(placed), placed)
+        return placed
 
     def pick(
         self, rows: Sequence[Array], rules: Sequence[tuple[PickRule, int]], count: int, ids: Array | None = None

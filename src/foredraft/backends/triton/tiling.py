@@ -38,15 +38,20 @@ def adds_splits(bucket: int) -> bool:
     return bucket >= _MANY_ROWS
 
 
-def product_tile(rows: int, dtype: torch.dtype, *, quantised: bool) -> dict[str, Any]:
-    """For about so many rows. Each fits the 99 KB of shared memory that the smallest Ampere GPUs give a program."""
+def product_tile(rows: int, dtype: torch.dtype, input_bytes: int, *, quantised: bool) -> dict[str, Any]:
+    """For about so many rows, whose parts take `input_bytes` for each input.
+
+    Each fits the 99 KB of shared memory that the smallest Ampere GPUs give a program.
+    """
     size, outputs, warps, stages = min(bucket_for(rows), 64), _OUTPUTS, 4, 5 if rows <= 32 else 4
     if dtype == torch.float32:  # which takes no tensor cores, and so many registers
         size, warps, stages = min(size, 32), 8, 2
     elif quantised:
         size, stages = min(size, 32), 3
     elif rows >= _MANY_ROWS:
-        size, outputs, warps, stages = 128, 128, 8, 3
+        size, outputs, warps, stages = 128 if input_bytes == dtype.itemsize else 64, 128, 8, 3
+    if input_bytes > torch.float32.itemsize:  # every stage would keep each of the parts
+        size, stages = min(size, 32), 1
     return {"ROWS": size, "OUTPUTS": outputs, "DTYPE": TYPES[dtype], "num_warps": warps, "num_stages": stages}
 
 
@@ -54,8 +59,9 @@ def attention_tile(head_dim: int, dtype: torch.dtype, generation: int) -> dict[s
     """Where tensor cores read shared memory, four warps have registers enough. Elsewhere it takes eight."""
     warps = 4 if generation in (9, 10) and dtype != torch.float32 else 8
     dims = max(triton.next_power_of_2(head_dim), 16)
-    is_light = dims * dtype.itemsize <= 256
-    sizes = {"DIMS": dims, "VALUE_DIMS": min(dims, 128), "BLOCK": 64 if is_light else 32 if dims <= 256 else 16}
+    head_bytes = dims * dtype.itemsize
+    is_light = head_bytes <= 256
+    sizes = {"DIMS": dims, "VALUE_DIMS": min(dims, 128), "BLOCK": 64 if is_light else 32 if head_bytes <= 512 else 16}
     return sizes | {"num_warps": warps, "num_stages": 4 if is_light else 1}  # a key lies behind two other loads
 
 

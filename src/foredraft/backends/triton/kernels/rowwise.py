@@ -1,7 +1,5 @@
 """Ops on each row alone. A program takes a tile of ROWS by COLUMNS, which the value's width alone decides."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -16,14 +14,6 @@ from foredraft.backends.triton.kernels.common import (
     start_of,
     write,
 )
-
-
-class Residual(NamedTuple):
-    """A sum, x * factor + plus, that a norm writes to `out` on its way."""
-
-    plus: Rows
-    out: Rows
-    factor: Block
 
 
 @triton.jit
@@ -93,7 +83,9 @@ def activate(
 def normalize(
     x: Rows,
     out: Rows,
-    residual: Residual,
+    plus: Rows,
+    summed: Rows,
+    factor: Block,
     gain: Block,
     bias: Block,
     epsilon: Block,
@@ -105,16 +97,19 @@ def normalize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row has RUNS runs of SIZE columns, and each run is a row of the tile. The gain repeats after GAINS columns."""
+    """A row has RUNS runs of SIZE columns, and each run is a row of the tile. The gain repeats after GAINS columns.
+
+    With `plus`, it is the norm of x * factor + plus, which goes to `summed` on the way.
+    """
     count = length_of(positions) * RUNS
     if tl.program_id(0) * ROWS >= count:
         return
     runs, within, mask = tile(count, SIZE, ROWS, COLUMNS)
     rows, columns = runs // RUNS, runs % RUNS * SIZE + within
     values = read(x, rows, columns, mask)
-    if residual is not None:
-        values = values * residual.factor + read(residual.plus, rows, columns, mask)
-        write(residual.out, rows, columns, values, mask)
+    if plus is not None:
+        values = values * factor + read(plus, rows, columns, mask)
+        write(summed, rows, columns, values, mask)
     if CENTRED:
         values = tl.where(mask, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
