@@ -25,7 +25,7 @@ def picks_of(
     for request, draft, logits in scored:
         if rule := pick_rule(request):
             noise, spans[request] = request.noise.at(len(request.tokens)), slice(len(rows), len(rows) + 1 + len(draft))
-            rows += logits[-1 - len(draft) :].unbind()
+            rows.extend(logits[-1 - len(draft) :])
             rules += [(rule, noise.coupling_key(len(draft.path_to(node)))) for node in range(ROOT, len(draft))]
     stand_ins = [first for first, *_ in accelerator.pick(rows, rules, 1)]
     drawn = accelerator.wait()
