@@ -129,7 +129,7 @@ class Accelerator(Protocol):
         """Stand-ins for each row's `count` best tokens, by its rule and its noise's key. `ids` name the columns."""
 
     def timed(self, report: Callable[[float], None]) -> AbstractContextManager[None]:
-        """Reports the seconds that the device spends on the block's work, by the end of the next `wait`."""
+        """Reports the seconds that the device spends on the block's work, by the second `wait` from now."""
 
     def wait(self) -> list[int]:
         """Finish the queue, and return the tokens that were drawn since the last wait."""

@@ -2,6 +2,8 @@
 
 from contextlib import nullcontext
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -75,3 +77,22 @@ def test_the_pick_among_a_heads_own_tokens_is_compiled_as_they_are_placed(monkey
 def test_a_row_that_is_not_sound_gives_no_token(picked, temperature):
     rows = [[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3, [-3e38, 3e38, 0]]
     assert picked(rows, [(PickRule(temperature, top_k=2, top_p=0.9), 7)] * 4) == [[NO_TOKEN]] * 3 + [[1]]
+
+
+def test_times_on_a_gpu_are_read_only_once_their_work_is_known_to_be_done(monkeypatch):
+    device, reported, clock = Device.named("auto"), [], iter([0, 5, 5, 7])
+    accelerator = queue.DeviceQueue(device)
+
+    def mark():
+        milliseconds = next(clock)
+        return SimpleNamespace(at=milliseconds, elapsed_time=lambda later: later.at - milliseconds)
+
+    monkeypatch.setattr(device, "is_gpu", True)
+    monkeypatch.setattr(accelerator, "_mark", mark)
+    for expected in [], [0.005]:
+        with accelerator.timed(reported.append):
+            pass
+        accelerator.wait()
+        assert reported == expected
+    accelerator.wait()
+    assert reported == [0.005, 0.002]

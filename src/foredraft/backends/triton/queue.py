@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from foredraft.core import Array, PickRule, drawn_token
 
 _BLOCK = 4096
 
+_Timing: TypeAlias = tuple[torch.cuda.Event, torch.cuda.Event, Callable[[float], None]]
+
 
 class DeviceQueue:
     """Implements `Accelerator`, for all the models on one device."""
@@ -23,7 +26,8 @@ class DeviceQueue:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._drawn = 0
-        self._timings: list[tuple[torch.cuda.Event, torch.cuda.Event, Callable[[float], None]]] = []
+        self._timings: list[_Timing] = []
+        self._finished: list[_Timing] = []
 
     def place(self, ids: Array) -> Array:
         with self._device.working():
@@ -76,8 +80,9 @@ class DeviceQueue:
         return event
 
     def wait(self) -> list[int]:
-        tokens: list[int] = self._device.drawn[: self._drawn + 1].tolist()  # copying nothing would not wait
-        timings, self._timings, self._drawn = self._timings, [], 0
-        for start, stop, report in timings:
+        while self._finished:  # learning from the last round's times costs nothing while the device is busy
+            start, stop, report = self._finished.pop(0)
             report(start.elapsed_time(stop) / 1e3)
+        tokens: list[int] = self._device.drawn[: self._drawn + 1].tolist()  # copying nothing would not wait
+        self._finished, self._timings, self._drawn = self._timings, [], 0
         return tokens[:-1]
