@@ -1,7 +1,6 @@
 """The pick kernel against the host's logits pipeline, with the same noise."""
 
 from contextlib import nullcontext
-
 from types import SimpleNamespace
 
 import numpy as np
