@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foredraft import ModelError, RequestError
+from foredraft import ModelError, RequestError, ToolCall
 from tests.replies.speakers import (
     ASK,
     CALL,
@@ -240,3 +240,13 @@ def test_a_message_after_a_result_joins_it_only_where_turns_must_alternate():
     ]
     assert Speaker(check + turns).prompt(chat, tools=[FORECAST]).endswith("</tool_response>\n\nWeather?")
     assert Speaker(turns).prompt(chat, tools=[FORECAST]).endswith("</tool_response><|turn|>Weather?")
+
+
+def test_without_tools_a_programs_own_calls_reach_the_template_untouched():
+    source = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}"
+    refusing = "{% if messages[-1].role == 'tool' %}{{ raise_exception('no such role') }}{% endif %}" + source
+    call, result = ToolCall(id="1", name="forecast", arguments={}), {"role": "tool", "content": "Rain"}
+    own, ours = ([*ASK, {"role": "assistant", "tool_calls": [each]}, result] for each in (vars(call), call))
+    assert Speaker(source).prompt(own).endswith("<|turn|>assistant:<|turn|>tool:Rain")
+    for prompt in (Speaker(source).prompt(ours), Speaker(refusing).prompt(own)):
+        assert prompt.endswith("</tool_call><|turn|>user:<tool_response>\nRain\n</tool_response>")

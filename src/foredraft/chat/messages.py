@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +25,16 @@ def normalise_messages(messages: object) -> list[dict[str, Any]]:
 
 def has_calls(messages: list[dict[str, Any]]) -> bool:
     """Whether normalised messages hold a tool call in a form that `normalise_calls` knows."""
+    return any(map(_function_of, _calls_in(messages)))
+
+
+def has_call_objects(messages: list[dict[str, Any]]) -> bool:
+    return any(isinstance(call, ToolCall) for call in _calls_in(messages))
+
+
+def _calls_in(messages: list[dict[str, Any]]) -> Iterator[object]:
     lists = (message.get("tool_calls") for message in messages)
-    return any(_function_of(call) for calls in lists if isinstance(calls, list | tuple) for call in calls)
+    return (call for calls in lists if isinstance(calls, list | tuple) for call in calls)
 
 
 def normalise_calls(messages: list[dict[str, Any]]) -> None:

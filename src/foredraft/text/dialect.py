@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 from foredraft.chat.calls import CallFormat, TemplateTraits, learn_format, shape_chat
-from foredraft.chat.messages import REASONING_KEYS, has_calls, normalise_calls, normalise_messages
+from foredraft.chat.messages import REASONING_KEYS, has_call_objects, has_calls, normalise_calls, normalise_messages
 from foredraft.chat.offers import Offer
 from foredraft.chat.replies import ReplyParser
 from foredraft.chat.splitting import BLANKS, Phase, Splitter, marked
@@ -38,7 +39,8 @@ class PromptOptions:
     """Whether the reply continues the last message."""
     suffix: str | None = None
     teach_calls: bool = False
-    """Whether a template that lists tools, but shows no format for calls, is treated as one that has no tools."""
+    """Whether the caller cannot see the template. Earlier calls are then always shaped for it, and one that lists tools
+    but shows no format for calls is treated as one that has no tools."""
 
 
 class Dialect:
@@ -73,10 +75,15 @@ class Dialect:
             shaped[-1] = _left_open(shaped[-1])
         if any(message.get("reasoning_content") for message in shaped):
             shaped = [self.thinking.shaped(message) for message in shaped]
-        if options.offer.tools or (has_calls(shaped) and "tools" not in options.variables):
-            normalise_calls(shaped)
-            return self._with_tools(shaped, options, encoded)
-        return encoded(shaped, {})
+        if not options.offer.tools:
+            if "tools" in options.variables or not has_calls(shaped):
+                return encoded(shaped, {})
+            if not options.teach_calls and not has_call_objects(shaped):
+                # A program that handles tools itself has written these messages for the template.
+                with suppress(RequestError):
+                    return encoded(shaped, {})
+        normalise_calls(shaped)
+        return self._with_tools(shaped, options, encoded)
 
     def _with_tools(self, messages: list[Json], options: PromptOptions, encoded: _Encode) -> list[int]:
         """The template gets the tools and turns as they were given, and in a plainer form only if it refuses that."""
