@@ -100,7 +100,7 @@ def test_a_quantised_file_keeps_its_values(target, caplog):
     ("arguments", "phrase"),
     [
         ({"draft": "self"}, "quantised already; use auto"),
-        ({"backend": "transformers"}, "only on the native backend; drop backend"),
+        ({"backend": "transformers"}, "only on the native backend, or on a GPU with backend 'triton'; drop backend"),
         ({"device": "cuda"}, "drop device"),
         ({"dtype": "bfloat16"}, "drop dtype"),
         ({"tensor_parallel": 2}, "drop tensor_parallel"),

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import torch
 
 from foredraft.backends import reference
 from foredraft.checkpoint import open_checkpoint
@@ -10,15 +11,31 @@ from tests.gguf.conversions import values_held
 from tests.native.models import load, mean_kl, score, write_tensors
 from tests.native.oracle import TOKENS, assert_close, oracle_logits
 
-# The kernels round a block type's inputs to eight bits, and nothing else differs.
-ROUNDING_KL = 2e-3
+
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the inputs of the reference executor's products to eight bits in groups of 32, as the block types do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.matmul:
+            args = rounded(args[0]), args[1]
+        elif function is torch.einsum and args[0] == "rki,rkoi->rko":  # the experts
+            args = args[0], rounded(args[1]), args[2]
+        return function(*args, **kwargs or {})
+
+
+def rounded(inputs):
+    groups = [(group, group.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127) for group in inputs.split(32, -1)]
+    return torch.cat([(group / step).round() * step for group, step in groups], -1)
 
 
 def assert_logits(path, expected):
     checkpoint = open_checkpoint(path)
-    np.testing.assert_allclose(score(reference.load(checkpoint), TOKENS), expected, atol=2e-4)
+    model = reference.load(checkpoint)
+    np.testing.assert_allclose(score(model, TOKENS), expected, atol=2e-4)
     if checkpoint.quantised:
-        assert mean_kl(expected, score(load(path), TOKENS)) < ROUNDING_KL
+        with RoundedInputs():  # nothing else differs, and what that costs depends on the model
+            rounding_kl = mean_kl(expected, score(model, TOKENS))
+        assert mean_kl(expected, score(load(path), TOKENS)) < 1.25 * rounding_kl < 1e-2
     else:
         assert_close(score(load(path), TOKENS), expected)
 

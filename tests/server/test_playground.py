@@ -196,8 +196,8 @@ def test_a_model_that_is_no_longer_served_gives_way_to_one_that_is(page, parrot)
 
 
 def test_a_server_that_dies_during_a_reply_says_so_and_the_text_stays(browser, tmp_path):
-    folder = write_checkpoint(tmp_path, max_position_embeddings=100_000, generation_config={"eos_token_id": 299})
-    with Command(folder, "-d", "none") as server:
+    folder = write_checkpoint(tmp_path, max_position_embeddings=100_000)
+    with Command(folder, "-d", "none", "--frequency-penalty", -2) as server:  # so that it repeats itself and never ends
         page = Page(browser, server.url)
         page.fill(prompt="Go", max_tokens="", temperature=0)
         page.click("#generate")

@@ -107,7 +107,9 @@ def _randomise(model, seed, perturb):
             continue
         done.add(tensor.data_ptr())
         module = model.get_submodule(name.rpartition(".")[0])
-        if tensor.ndim == 1:  # a gain starts from one, or from zero if one is added to it
+        if name.endswith("A_log"):  # whose own start is random, and not seeded
+            mean, std = 1.0, 0.2
+        elif tensor.ndim == 1:  # a gain starts from one, or from zero if one is added to it
             mean, std = (0.0, 0.1) if name.endswith("bias") else (round(float(tensor.mean())), 0.2)
         elif isinstance(module, torch.nn.Embedding) or name == "lm_head.weight":
             mean, std = 0.0, LOGIT_STD / tensor.shape[1] ** 0.5
