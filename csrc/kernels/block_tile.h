@@ -6,99 +6,117 @@
 
 namespace foredraft::FOREDRAFT_ISA {
 
-// Adds one group's products to `sums`. weigh(dot, run, half) turns a run's integer sum into floats.
-template <class F, int Rows, class Weigh>
+// Of one run of one row: what multiplies its products, and its span's sum, which a minimum multiplies.
+struct InputScales {
+  Floats scale, sum;
+};
+
+// Adds one group's products to `sums`. link(sum, dot, input, run, half) gives a sum with a run's integer sum added.
+template <class F, int Rows, class Link>
 FOREDRAFT_INLINE void add_group(const std::byte* codes, Index plane_bytes, Bits codebook, uintptr_t ahead,
-                                Index ahead_step, const typename F::Input* inputs, float* sums, Weigh weigh) {
+                                Index ahead_step, const typename F::Input* inputs, float* sums, Link link) {
   constexpr Index kRunSteps = kSteps / F::kRuns, kParts = F::kWideInputs ? 2 : 1;
   constexpr Index kFetches = F::kPlanes * ((F::kPlaneBytes + kCacheLine - 1) / kCacheLine);
+  // Sums that start from a correction need more registers. So the longest bands go through a run in two turns, and its
+  // unpacked weights are kept between them. On Zen 5, that saves up to a fifth.
+  constexpr int kTurns = F::kOffset && F::kMaxRows > 8 && Rows > 6 ? 2 : 1;
   FOREDRAFT_UNROLL
   for (Index run = 0; run < F::kRuns; run++) {
-    Ints dots[Rows][2];
+    Ints weights[kRunSteps][kParts][2];
     FOREDRAFT_UNROLL
-    for (int row = 0; row < Rows; row++)
-      dots[row][0] = dots[row][1] = splat(F::kOffset ? inputs[row].corrections[run] : 0);
-    FOREDRAFT_UNROLL
-    for (Index step = run * kRunSteps; step < (run + 1) * kRunSteps; step++) {
-      for (Index fetch = step * kFetches / kSteps; fetch < (step + 1) * kFetches / kSteps; fetch++)
-        prefetch(ahead + fetch % F::kPlanes * plane_bytes + fetch / F::kPlanes * ahead_step);
+    for (int turn = 0; turn < kTurns; turn++) {
+      const int first = Rows * turn / kTurns, last = Rows * (turn + 1) / kTurns;
+      Ints dots[Rows][2];
       FOREDRAFT_UNROLL
-      for (Index part = 0; part < kParts; part++) {
-        const auto weights = [&](Index half) FOREDRAFT_LAMBDA {
-          const Bits bytes = F::step(codes, plane_bytes, step, half, codebook);
-          return (Ints)(!F::kWideInputs ? bytes : part ? (Bits)((HalfBits)bytes >> 8) : bytes & 0x00ff00ffu);
-        };
-        const auto dot = F::kWideInputs ? dot_i16 : dot_bytes;
-        Ints left_weights = weights(0), right_weights = weights(1);
-        pin(left_weights), pin(right_weights);
+      for (int row = first; row < last; row++)
+        dots[row][0] = dots[row][1] = splat(F::kOffset ? inputs[row].corrections[run] : 0);
+      FOREDRAFT_UNROLL
+      for (Index step = run * kRunSteps; step < (run + 1) * kRunSteps; step++) {
+        if (step % kTurns == turn)
+          for (Index fetch = step * kFetches / kSteps; fetch < (step + 1) * kFetches / kSteps; fetch++)
+            prefetch(ahead + fetch % F::kPlanes * plane_bytes + fetch / F::kPlanes * ahead_step);
         FOREDRAFT_UNROLL
-        for (int row = 0; row < Rows; row++) {
-          const Ints input = splat(load<int32_t>(inputs[row].values + 4 * step + 2 * part));
-          Ints left = dot(dots[row][0], left_weights, input), right = dot(dots[row][1], right_weights, input);
-          pin(left), pin(right);
-          dots[row][0] = left, dots[row][1] = right;
+        for (Index part = 0; part < kParts; part++) {
+          const auto unpack = [&](Index half) FOREDRAFT_LAMBDA {
+            const Bits bytes = F::step(codes, plane_bytes, step, half, codebook);
+            return (Ints)(!F::kWideInputs ? bytes : part ? (Bits)((HalfBits)bytes >> 8) : bytes & 0x00ff00ffu);
+          };
+          const auto dot = F::kWideInputs ? dot_i16 : dot_bytes;
+          auto& [left_weights, right_weights] = weights[step % kRunSteps][part];
+          if (turn == 0) left_weights = unpack(0), right_weights = unpack(1), pin(left_weights), pin(right_weights);
+          FOREDRAFT_UNROLL
+          for (int row = first; row < last; row++) {
+            const Ints input = splat(load<int32_t>(inputs[row].values + 4 * step + 2 * part));
+            Ints left = dot(dots[row][0], left_weights, input), right = dot(dots[row][1], right_weights, input);
+            pin(left), pin(right);
+            dots[row][0] = left, dots[row][1] = right;
+          }
         }
       }
-    }
-    FOREDRAFT_UNROLL
-    for (int row = 0; row < Rows; row++) {
-      const Floats input_scale = splat(inputs[row].scale);
       FOREDRAFT_UNROLL
-      for (int half = 0; half < 2; half++) {
-        float* sum = sums + row * kPanel + half * kLanes;
-        store(sum, multiply_add(weigh(dots[row][half], run, half), input_scale, load<Floats>(sum)));
+      for (int row = first; row < last; row++) {
+        const InputScales input{splat(inputs[row].scale), splat(inputs[row].sums[run * F::kSpans / F::kRuns])};
+        FOREDRAFT_UNROLL
+        for (int half = 0; half < 2; half++) {
+          float* sum = sums + row * kPanel + half * kLanes;
+          store(sum, link(load<Floats>(sum), dots[row][half], input, run, half));
+        }
       }
+      if constexpr (kTurns > 1) keep_in_memory(sums);
     }
   }
 }
 
-// A block of one group.
+// Each span's scale and minimum are worked out first, and then the groups add straight to the sums.
 template <class F, int Rows, class AddGroup>
-FOREDRAFT_INLINE void add_small_block(const std::byte* header, const typename F::Input* inputs, float* sums,
-                                      AddGroup add) {
-  add(0, sums, [&](Ints dot, Index, Index half) FOREDRAFT_LAMBDA {
-    return to_floats(F::kNarrowSums ? dot_i16(Ints{}, dot, splat(0x00010001)) : dot) * F::scale(header, half);
-  });
+FOREDRAFT_INLINE void add_block(const std::byte* header, Index groups, float* sums, AddGroup add) {
+  Floats scales[F::kBlockGroups * F::kSpans][2], minimums[F::kBlockGroups * F::kSpans][2];
   FOREDRAFT_UNROLL
-  for (Index half = 0; half < (F::kSpec.minimum ? 2 : 0); half++) {
-    const Floats minimum = F::minimum(header, half);
+  for (Index half = 0; half < 2; half++) {
+    const Floats scale = F::scale(header, half), minimum = F::kSpec.minimum ? F::minimum(header, half) : Floats{};
     FOREDRAFT_UNROLL
-    for (int row = 0; row < Rows; row++) {
-      float* sum = sums + row * kPanel + half * kLanes;
-      store(sum, multiply_add(minimum, splat(inputs[row].sums[0]), load<Floats>(sum)));
+    for (Index span = 0; span < F::kBlockGroups * F::kSpans; span++) {
+      scales[span][half] = F::kSpec.span ? F::subscale(header, span, half) * scale : scale;
+      if constexpr (F::kSpec.minimum)
+        minimums[span][half] = F::kSpec.span ? F::subminimum(header, span, half) * minimum : minimum;
     }
+  }
+  _Pragma("GCC unroll 1") for (Index group = 0; group < (F::kBlockGroups == 1 ? 1 : groups); group++) {
+    // The registers are all needed for the integer sums.
+    if constexpr (Rows > 2) keep_in_memory(sums);
+    if constexpr (Rows > 2 && kNarrowByteSums) keep_in_memory(scales), keep_in_memory(minimums);
+    add(group, sums, [&](Floats sum, Ints dot, InputScales input, Index run, Index half) FOREDRAFT_LAMBDA {
+      const Index span = group * F::kSpans + run * F::kSpans / F::kRuns;
+      if constexpr (F::kNarrowSums) dot = dot_i16(Ints{}, dot, splat(0x00010001));
+      // One row gains nothing from having the scale early, and would wait for it.
+      const Floats scale = Rows == 1 && !F::kSpec.span ? F::scale(header, half) : scales[span][half];
+      sum = multiply_add(to_floats(dot) * scale, input.scale, sum);
+      if constexpr (F::kSpec.minimum)
+        if ((run + 1) * F::kSpans % F::kRuns == 0) sum = multiply_add(minimums[span][half], input.sum, sum);
+      return sum;
+    });
   }
 }
 
-// A block with subscales. Narrow sums must be widened by a multiply anyway, and that applies the subscale for nothing.
+// Narrow sums must be widened by a multiply anyway, and that applies a subscale for nothing.
 template <class F, int Rows, class AddGroup>
-FOREDRAFT_INLINE void add_large_block(const std::byte* header, Index groups, const typename F::Input* inputs,
-                                      float* sums, AddGroup add) {
-  std::conditional_t<F::kNarrowSums, Ints, Floats> subscales[F::kBlockGroups * F::kSpans][2];
+FOREDRAFT_INLINE void add_narrow_block(const std::byte* header, Index groups, const typename F::Input* inputs,
+                                       float* sums, AddGroup add) {
+  Ints subscales[F::kBlockGroups * F::kSpans][2];
   FOREDRAFT_UNROLL
   for (Index span = 0; span < F::kBlockGroups * F::kSpans; span++) {
     FOREDRAFT_UNROLL
-    for (Index half = 0; half < 2; half++) {
-      if constexpr (F::kNarrowSums) {
-        subscales[span][half] =
-            twice_as_i16<F::kSpec.subscale_bits == 8>(F::subscales(header, span / 4, half), span % 4);
-      } else {
-        subscales[span][half] = F::subscale(header, span, half);
-      }
-    }
+    for (Index half = 0; half < 2; half++)
+      subscales[span][half] = twice_as_i16<F::kSpec.subscale_bits == 8>(F::subscales(header, span / 4, half), span % 4);
   }
   alignas(kVectorBytes) float unscaled[Rows * kPanel];
   FOREDRAFT_UNROLL
   for (Index i = 0; i < 2 * Rows; i++) store(unscaled + i * kLanes, Floats{});
   _Pragma("GCC unroll 1") for (Index group = 0; group < groups; group++) {
-    if constexpr (Rows > 2) keep_in_memory(unscaled);  // the registers are all needed for the integer sums
-    add(group, unscaled, [&](Ints dot, Index run, Index half) FOREDRAFT_LAMBDA {
-      const auto subscale = subscales[group * F::kSpans + run * F::kSpans / F::kRuns][half];
-      if constexpr (F::kNarrowSums) {
-        return to_floats(dot_i16(Ints{}, dot, subscale));
-      } else {
-        return to_floats(dot) * subscale;
-      }
+    if constexpr (Rows > 2) keep_in_memory(unscaled);
+    add(group, unscaled, [&](Floats sum, Ints dot, InputScales input, Index run, Index half) FOREDRAFT_LAMBDA {
+      const Ints subscale = subscales[group * F::kSpans + run * F::kSpans / F::kRuns][half];
+      return multiply_add(to_floats(dot_i16(Ints{}, dot, subscale)), input.scale, sum);
     });
   }
 
@@ -141,17 +159,18 @@ void multiply_blocks(const Tile& tile) {
     FOREDRAFT_UNROLL
     for (Index byte = 0; byte < F::kHeaderBytes; byte += kCacheLine)
       prefetch(reinterpret_cast<uintptr_t>(header) + kHeadersAhead + byte);
-    const auto add = [&](Index group, float* to, auto weigh) FOREDRAFT_LAMBDA {
+    const auto add = [&](Index group, float* to, auto link) FOREDRAFT_LAMBDA {
       const size_t offset = (first + group) * F::kPlaneBytes;
       add_group<F, Rows>(codes + offset, plane_bytes, codebook, ahead + offset * ahead_step / kCacheLine, ahead_step,
-                         inputs + group * Rows, to, weigh);
+                         inputs + group * Rows, to, link);
     };
-    if constexpr (F::kBlockGroups == 1) {
-      add_small_block<F, Rows>(header, inputs, sums, add);
+    const Index count = min(groups - first, F::kBlockGroups);
+    if constexpr (F::kNarrowSums && F::kSpec.span) {
+      add_narrow_block<F, Rows>(header, count, inputs, sums, add);
     } else {
-      add_large_block<F, Rows>(header, min(groups - first, F::kBlockGroups), inputs, sums, add);
+      add_block<F, Rows>(header, count, sums, add);
     }
-    header += F::kHeaderBytes, inputs += min(groups - first, F::kBlockGroups) * Rows;
+    header += F::kHeaderBytes, inputs += count * Rows;
   }
 }
 
