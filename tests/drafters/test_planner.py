@@ -1,10 +1,13 @@
 """What the planner chooses, and what that is worth, on a clock that only passes move."""
 
 from statistics import mean
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from foredraft.drafters.planner import Planner
+from foredraft.engine.costs import PassCosts
 from tests.support.scripted import (
     STEP,
     Proposer,
@@ -277,3 +280,17 @@ def test_a_fixed_lookahead_prefills_only_the_model_that_it_asks():
     first, second = small(RIGHT), small(RIGHT)
     Rig(RIGHT, first, second, lookahead=3).greedy(PROMPT, max_tokens=20)
     assert first.passes and not second.passes
+
+
+def test_a_round_before_any_pass_is_timed_leaves_prices_alone():
+    def row_prices(untimed_rounds):
+        costs = PassCosts()
+        planner = Planner([], costs)
+        generation = SimpleNamespace(remaining=9, lookahead=None, pending=1, generated=2)
+        for _ in range(untimed_rounds):
+            planner.budgets([generation], 1, 100)
+            planner.observe(1, 0.01)
+        costs.observe(1, 100, 0.01)
+        return planner.budgets([generation], 1, 100)[0].row_prices
+
+    assert row_prices(1) == row_prices(0) and row_prices(0)[-1] > 0

@@ -58,7 +58,8 @@ class Planner:
     def __init__(self, sources: Sequence[DraftSource], target_costs: PassCosts) -> None:
         self._sources = sources
         self._target_costs = target_costs
-        self._plain_seconds = 0.0
+        self._plain_seconds: float | None = None
+        """What this round would take without drafts. A GPU reports its first pass's time a round late."""
         self._gained, self._spent = 1.5, 1.0
         """Decayed totals, in plain steps: what recent rounds' tokens would have taken, and what they took."""
         self._probe_seconds = 0.0
@@ -68,7 +69,7 @@ class Planner:
         """One for each generation. Without drafts, the next pass has `rows` rows over `context` cached tokens."""
         batch = len(generations)
         seconds = self._seconds_each(batch, rows, context)
-        self._plain_seconds = seconds[0] * rows
+        self._plain_seconds = seconds[0] * rows if self._target_costs.known else None
         return [self._budget(generation, batch, seconds) for generation in generations]
 
     def repays_reading(self, ranker: DraftSource, generation: Generation, batch: int) -> bool:
@@ -83,6 +84,8 @@ class Planner:
 
     def observe(self, tokens_each: float, seconds: float) -> None:
         """Record a round in which no prompt was read."""
+        if self._plain_seconds is None:
+            return
         self._gained = _RATE_MEMORY * self._gained + tokens_each
         self._spent = _RATE_MEMORY * self._spent + min(seconds / self._plain_seconds, 4 * tokens_each)
         self._probe_seconds += _PROBE_SHARE * seconds
