@@ -160,3 +160,14 @@ JSON = st.recursive(
 def test_any_body_gives_items_or_a_message(fields, prompt):
     items = items_of([Record(1, line(prompt | fields, url=None))], {"model": "m"})
     assert items and all(bool(item.key) != bool(item.error) for item in items)
+
+
+def test_earlier_calls_reach_the_model_though_the_line_offers_no_tools(job):
+    def after(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": arguments}}
+        return line({"messages": [*user("Go"), {"role": "assistant", "tool_calls": [call]}, *user("So")]})
+
+    job.write(after("{}"), after('{"at": "sky"}'))
+    assert job.run().status == 0
+    short, long = job.column("prompt_tokens")
+    assert short < long

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foredraft import ModelError, RequestError, ToolCall
+from foredraft import ContextLengthError, ModelError, RequestError, ToolCall
 from tests.replies.speakers import (
     ASK,
     CALL,
@@ -250,3 +250,17 @@ def test_without_tools_a_programs_own_calls_reach_the_template_untouched():
     assert Speaker(source).prompt(own).endswith("<|turn|>assistant:<|turn|>tool:Rain")
     for prompt in (Speaker(source).prompt(ours), Speaker(refusing).prompt(own)):
         assert prompt.endswith("</tool_call><|turn|>user:<tool_response>\nRain\n</tool_response>")
+
+
+def test_a_last_turn_that_forbids_calls_writes_the_earlier_ones_as_before():
+    call = {"id": "1", "type": "function", "function": {"name": "forecast", "arguments": '{"days":3}'}}
+    chat = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    for choice in ("auto", "none"):
+        assert CALL in Speaker(PLAIN).prompt(chat, tools=[FORECAST], tool_choice=choice)
+
+
+def test_own_calls_that_are_too_long_are_not_reshaped_to_fit():
+    source = "{% for m in messages %}<|turn|>{{ m.content }}{{ m.tool_calls | default([]) | tojson }}{% endfor %}"
+    call = {"name": "forecast", "arguments": {}, "notes": "rain " * 100_000}
+    with pytest.raises(ContextLengthError):
+        Speaker(source).prompt([*ASK, {"role": "assistant", "tool_calls": [call]}, *ASK])

@@ -33,6 +33,7 @@ def run_batch(
             while len(running) < size and (item := next(waiting, None)):
                 try:
                     own = session.options(_overridden(keywords, item.keywords)) if item.keywords else options
+                    own = own if item.keywords is None else own.for_api()
                     request = session.choices(prompt_of(item), own, 1 + (item.choice or 0))[-1]
                 except ForedraftError as error:
                     yield item, error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foredraft.chat.offers import checked_offer
@@ -39,6 +39,10 @@ class RequestOptions:
     free_thought: bool = False
     """Whether the grammar lets the model open a thought first."""
 
+    def for_api(self) -> RequestOptions:
+        """For a request written to an API. Its author cannot see the template, and relies on us to present calls."""
+        return replace(self, prompt=replace(self.prompt, shape_calls=True, teach_calls=True))
+
 
 def checked_lookahead(value: object) -> int | None:
     """A fixed number of tokens to draft, or None for auto."""
@@ -59,7 +63,7 @@ def prompt_options(keywords: Mapping[str, Any]) -> PromptOptions:
     if not isinstance(suffix, str | None):
         raise RequestError(f"suffix is {shown(suffix)}; it must be a string", option="suffix")
     effort, continuing = one_of(keywords, "reasoning_effort", EFFORTS), flag(keywords, "continue_final_message")
-    return PromptOptions(variables or {}, offer, effort, continuing, suffix)
+    return PromptOptions(variables or {}, offer, effort, continuing, suffix, shape_calls=tools is not None)
 
 
 def flag(keywords: Mapping[str, Any], name: str, *, default: bool = False) -> bool:

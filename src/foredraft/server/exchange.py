@@ -7,7 +7,6 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from foredraft.engine.options import RequestOptions
@@ -83,9 +82,7 @@ def chat_choices(model: Hosted, messages: Sequence[Json], keywords: Mapping[str,
     if not model.session.has_chat_template:
         message = f"{model.name} has no chat template; use /v1/completions, or start the server with --chat-template"
         raise ApiError(message, code="no_chat_template")
-    options = request_options(model, keywords)
-    # A client cannot see the template, so it relies on us to ask for calls in a format that we read.
-    return model.session.choices(messages, replace(options, prompt=replace(options.prompt, teach_calls=True)), count)
+    return model.session.choices(messages, request_options(model, keywords).for_api(), count)
 
 
 def event(data: Json) -> bytes:

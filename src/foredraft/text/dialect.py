@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -38,9 +37,10 @@ class PromptOptions:
     continuing: bool = False
     """Whether the reply continues the last message."""
     suffix: str | None = None
+    shape_calls: bool = False
+    """Whether earlier calls are shaped for the template even if no tool is on offer."""
     teach_calls: bool = False
-    """Whether the caller cannot see the template. Earlier calls are then always shaped for it, and one that lists tools
-    but shows no format for calls is treated as one that has no tools."""
+    """Whether a template that lists tools but shows no format for calls is treated as one that has no tools."""
 
 
 class Dialect:
@@ -78,10 +78,13 @@ class Dialect:
         if not options.offer.tools:
             if "tools" in options.variables or not has_calls(shaped):
                 return encoded(shaped, {})
-            if not options.teach_calls and not has_call_objects(shaped):
+            if not options.shape_calls and not has_call_objects(shaped):
                 # A program that handles tools itself has written these messages for the template.
-                with suppress(RequestError):
+                try:
                     return encoded(shaped, {})
+                except RequestError as error:
+                    if isinstance(error, ContextLengthError):
+                        raise
         normalise_calls(shaped)
         return self._with_tools(shaped, options, encoded)
 
