@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any
 
 from foredraft.chat.calls import CallFormat, TemplateTraits, learn_format, shape_chat
 from foredraft.chat.messages import REASONING_KEYS, has_call_objects, has_calls, normalise_calls, normalise_messages
@@ -20,8 +20,6 @@ from foredraft.text.encoder import TurnCache
 from foredraft.text.reading import ReplyReader
 from foredraft.text.stream import TextStream
 from foredraft.text.tokenizer import Tokenizer
-
-_Encode: TypeAlias = Callable[[list[Json], Json], list[int]]
 
 _TAG_TOKENS = 48
 """Enough to hold a tag and the white space beside it."""
@@ -66,42 +64,38 @@ class Dialect:
         """The ids of a chat in OpenAI's form."""
         shaped = normalise_messages(messages)
         variables = self.thinking.variables(options.effort) if options.effort else {}
-
-        def encoded(turns: list[Json], for_tools: Json) -> list[int]:
-            given = variables | for_tools | dict(options.variables)
-            return self.tokenizer.encode_chat(turns, given, context, cache, options.continuing)
-
         if options.continuing:
             shaped[-1] = _left_open(shaped[-1])
         if any(message.get("reasoning_content") for message in shaped):
             shaped = [self.thinking.shaped(message) for message in shaped]
-        if not options.offer.tools:
-            if "tools" in options.variables or not has_calls(shaped):
-                return encoded(shaped, {})
-            if not options.shape_calls and not has_call_objects(shaped):
-                # A program that handles tools itself has written these messages for the template.
-                try:
-                    return encoded(shaped, {})
-                except RequestError as error:
-                    if isinstance(error, ContextLengthError):
-                        raise
-        normalise_calls(shaped)
-        return self._with_tools(shaped, options, encoded)
+        for turns, for_tools in self._forms(shaped, options):
+            given = variables | for_tools | dict(options.variables)
+            try:
+                return self.tokenizer.encode_chat(turns, given, context, cache, options.continuing)
+            except ContextLengthError:
+                raise
+            except RequestError as error:
+                refusal = error
+        raise refusal
 
-    def _with_tools(self, messages: list[Json], options: PromptOptions, encoded: _Encode) -> list[int]:
-        """The template gets the tools and turns as they were given, and in a plainer form only if it refuses that."""
+    def _forms(self, messages: list[Json], options: PromptOptions) -> Iterator[tuple[list[Json], Json]]:
+        """The turns and the tools' variables to give the template. Each is plainer, for one that refused the last."""
+        if not options.offer.tools:
+            if "tools" in options.variables or not has_calls(messages):
+                yield messages, {}
+                return
+            if not options.shape_calls and not has_call_objects(messages):
+                yield messages, {}  # a program that handles tools itself has written these for the template
+        normalise_calls(messages)
         call_format = self.call_format
         if options.teach_calls and call_format.guessed:
             call_format = replace(
                 call_format, template=TemplateTraits(refuses_system=call_format.template.refuses_system)
             )
-        shaped = partial(shape_chat, messages, options.offer.tools, call_format)
-        try:
-            return encoded(*shaped(verbatim=True))
-        except RequestError as error:
-            if isinstance(error, ContextLengthError) or (plain := shaped()) == shaped(verbatim=True):
-                raise
-        return encoded(*plain)
+        verbatim = shape_chat(messages, options.offer.tools, call_format, verbatim=True)
+        yield verbatim
+        if (plain := shape_chat(messages, options.offer.tools, call_format)) != verbatim:
+            yield plain
 
     def phase_after(self, prompt: Sequence[int], options: PromptOptions) -> Phase:
         """Where a prompt leaves its reply: a template may have opened a thought, or closed an empty one."""
