@@ -6,10 +6,14 @@ import numpy as np
 import torch
 
 from foredraft.backends import reference
+from foredraft.backends.cpu._kernels import instruction_sets
 from foredraft.checkpoint import open_checkpoint
 from tests.gguf.conversions import values_held
 from tests.native.models import load, mean_kl, score, write_tensors
 from tests.native.oracle import TOKENS, assert_close, oracle_logits
+
+# On AVX2, Q8_0 takes 16-bit inputs. With eight bits, the rounding alone can cost a model more than this.
+AVX2_KL = 2e-3
 
 
 class RoundedInputs(torch.overrides.TorchFunctionMode):
@@ -36,6 +40,8 @@ def assert_logits(path, expected):
         with RoundedInputs():  # nothing else differs, and what that costs depends on the model
             rounding_kl = mean_kl(expected, score(model, TOKENS))
         assert mean_kl(expected, score(load(path), TOKENS)) < 1.25 * rounding_kl < 1e-2
+        if "avx2" in instruction_sets():
+            assert mean_kl(expected, score(load(path, instruction_set="avx2"), TOKENS)) < AVX2_KL
     else:
         assert_close(score(load(path), TOKENS), expected)
 
